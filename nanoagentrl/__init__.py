@@ -1,0 +1,1 @@
+"""Agentic RL for language models: a cold start, RL with real tool calls, and evaluation."""

@@ -1,0 +1,124 @@
+"""Turns YAML files and key=value arguments into a checked dataclass. Imports nothing heavy, so --help is instant."""
+
+import dataclasses
+import difflib
+import json
+import math
+import operator
+import textwrap
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nanoagentrl.errors import UserError
+
+_Config = TypeVar("_Config")
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+def option(default: Any, help: str, *, choices: Sequence[str] = (), resumable: bool = False, **bounds: float) -> Any:
+    """A config field. `bounds` are at_least, above, at_most and below. Checks across keys go in `__post_init__`.
+
+    A `resumable` key says how a job runs and not what it computes, so it may change when the job is resumed.
+    """
+    metadata = {"help": help, "choices": choices, "resumable": resumable, "bounds": bounds}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field]]:
+    """(dotted key, value, field) for every option of a config."""
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value, field
+
+
+def parse(schema: type[_Config], arguments: Sequence[str], description: str | None = None) -> _Config:
+    """Applies the arguments over the defaults from left to right, so that later files and keys win."""
+    if {"-h", "--help"} & set(arguments):
+        print(_help(schema(), description or ""))
+        raise SystemExit(0)
+    keys = [key for key, _, _ in walk(schema())]
+    merged = OmegaConf.structured(schema)
+    for argument in arguments:
+        try:
+            layer = _read(argument)
+            _refuse_unknown_keys(OmegaConf.to_container(layer), keys, argument)
+            merged = OmegaConf.merge(merged, layer)
+        except (OmegaConfBaseException, yaml.YAMLError, OSError, TypeError, ValueError) as error:
+            raise UserError(f"{argument}: {_explain(error)}") from error
+    try:
+        config = cast(_Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise UserError(_explain(error)) from error
+    for key, value, field in walk(config):
+        _check_value(key, value, field)
+    return config
+
+
+def _read(argument: str) -> Any:
+    if argument.startswith("-"):
+        raise UserError(f"{argument}: options are written key=value, without dashes. --help lists them.")
+    if "=" in argument and not Path(argument).is_file():
+        return OmegaConf.from_dotlist([argument])
+    if not Path(argument).is_file():
+        raise UserError(f"{argument} is neither a config file nor a key=value pair. Check the path.")
+    with open(argument, "rb") as file:  # from bytes, YAML works out the encoding by itself
+        return OmegaConf.load(file)
+
+
+def _refuse_unknown_keys(layer: Any, keys: list[str], argument: str, prefix: str = "") -> None:
+    if not isinstance(layer, dict):
+        inside = ", ".join(key for key in keys if key.startswith(prefix))
+        raise UserError(f"{argument}: {prefix[:-1] or 'a config file'} must hold `key: value` pairs, of: {inside}.")
+    for name, value in layer.items():
+        key = f"{prefix}{name}"
+        if any(known.startswith(key + ".") for known in keys):
+            _refuse_unknown_keys(value, keys, argument, key + ".")
+        elif key not in keys:
+            while isinstance(value, dict) and value:  # a misspelt section: match on the whole key
+                name, value = next(iter(value.items()))
+                key += f".{name}"
+            close = [known for known in keys if known.split(".")[-1] == name]
+            close = close or difflib.get_close_matches(key.lower(), keys, n=1)
+            hint = f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
+            raise UserError(f"{argument}: unknown key {key}. {hint}")
+        elif "." in name:
+            raise UserError(f"{argument}: in a file, write {key} as a section with its key indented below it.")
+
+
+def _explain(error: Exception) -> str:
+    if key := getattr(error, "full_key", None):
+        return f"bad value for {key}: {str(error).splitlines()[0]}. --help shows what it takes."
+    return " ".join(str(error).split())
+
+
+def _check_value(key: str, value: Any, field: dataclasses.Field) -> None:
+    if value is None:
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"{key} is {value}, but must be a finite number.")
+    if (choices := field.metadata["choices"]) and value not in choices:
+        raise UserError(f"{key} is {value!r}, but must be one of: {', '.join(choices)}.")
+    for name, bound in field.metadata["bounds"].items():
+        if not _BOUNDS[name](value, bound):
+            raise UserError(f"{key} is {value}, but must be {name.replace('_', ' ')} {bound}.")
+
+
+def _help(defaults: Any, description: str) -> str:
+    lines = [description.strip(), "", "Keys and their defaults. Later files and keys win.", ""]
+    for key, value, field in walk(defaults):
+        choices = field.metadata["choices"]
+        meaning = field.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else "")
+        lines.append(f"  {key}={json.dumps(value)}")
+        lines += textwrap.wrap(meaning, 116, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
