@@ -1,0 +1,7 @@
+"""Files to problems (for RL and evaluation) or conversations (for SFT)."""
+
+from nanoagentrl.data.config import ProblemsConfig
+from nanoagentrl.data.conversations import Conversation, load_conversations
+from nanoagentrl.data.problems import Problem, load_problems, mix, render_prompt
+
+__all__ = ["Conversation", "Problem", "ProblemsConfig", "load_conversations", "load_problems", "mix", "render_prompt"]

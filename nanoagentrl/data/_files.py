@@ -1,0 +1,221 @@
+"""Turns a source (a file, a folder, a hub id or the demo) into rows.
+
+Text files are read with the standard library, because Arrow gives a column one type: it would turn the answer "025"
+into 25, refuse a mix of numbers and strings, and merge the keys of different tool calls.
+"""
+
+import codecs
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from nanoagentrl.errors import UserError
+
+Row = dict[str, Any]
+_FORMAT = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(?:\.gz)?|(parquet|arrow))$", re.IGNORECASE)
+_HELP = (
+    "Give a .jsonl, .json, .csv or .tsv file (gzipped or not), a .parquet or .arrow file, or a hub id ORG/NAME:SPLIT."
+)
+
+
+def column_name(name: str) -> str:
+    """The form in which column names are compared: `Final Answer`, `finalAnswer` and `final_answer` are the same."""
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def decoded(value: Any) -> Any:
+    """A list or an object, whether it is stored as such or as JSON text. Anything else comes back unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(value)
+        except ValueError:
+            pass
+    return value
+
+
+def source_names(sources: list[str]) -> list[str]:
+    """File stems or hub ids. Files with the same stem are told apart by their folder, or else by their whole path."""
+    if not sources:
+        raise UserError(f"data names no source. {_HELP}")
+    if repeated := [source for source, count in Counter(sources).items() if count > 1]:
+        raise UserError(f"data lists {repeated[0]} twice. List it once; problems.weights can give it a larger share.")
+    spellings = []
+    for source in sources:
+        path = Path(_FORMAT.sub("", source).rpartition(":")[2])
+        if _FORMAT.search(source):
+            spellings.append([path.name, f"{path.parent.name}_{path.name}", source])
+        else:
+            spellings.append([source.replace("demo:", "demo_") if source.startswith("demo:") else source, source])
+    uses = Counter(name for names in spellings for name in set(names))
+    return [next((name for name in names if uses[name] == 1), names[-1]) for names in spellings]
+
+
+def read_rows(source: str, limit: int | None, known: Collection[str]) -> Iterator[Row]:
+    """The first `limit` rows, keyed by `column_name`, without nulls. A table's header has one of the `known` names."""
+    index = -1
+    try:
+        for index, row in enumerate(islice(_rows(source, limit, known), limit)):
+            if not isinstance(row, dict):
+                raise UserError(f"{source}, row {index}: expected an object with named fields, not {row!r:.60}.")
+            # Of two spellings of a name, the lower-case one wins whatever their order.
+            names = sorted(row, key=str.islower)
+            yield {column_name(name): row[name] for name in names if row[name] is not None}
+    except UnicodeError as error:
+        raise UserError(f"{source} is not UTF-8 text ({error}). Save it again with the encoding UTF-8.") from error
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
+        raise UserError(
+            f"cannot read {source}: {error}. Check that it is complete and named for its format."
+        ) from error
+    if index < 0:
+        raise UserError(f"{source} has no rows. Check that it is the file you meant.")
+
+
+def _rows(source: str, limit: int | None, known: Collection[str]) -> Iterator[Any]:
+    path = Path(source).expanduser()
+    if source in ("demo:train", "demo:test", "demo:sft"):
+        from nanoagentrl.data import demo
+
+        return iter(demo.rows(source.removeprefix("demo:"), limit))
+    if path.is_file():
+        return _file(path, known)
+    place, _, part = source.partition(":")
+    folder = Path(place).expanduser()
+    # `data/train` is a mistyped path, not a hub id, if there is a folder `data`.
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", place) and not _FORMAT.search(place) and not folder.parent.is_dir()
+    if not (place and folder.is_dir()) and not on_hub:
+        raise UserError(f"there is no file {source} (paths start at {Path.cwd()}). {_HELP}")
+    if not _FORMAT.search(part):
+        return _dataset(str(folder), *part.rpartition(":")[::2])
+    if on_hub:
+        from huggingface_hub import hf_hub_download
+
+        return _file(Path(hf_hub_download(place, part, repo_type="dataset")), known)
+    return _file(folder / part, known)
+
+
+def _dataset(place: str, config: str, split: str) -> Iterator[Row]:
+    import datasets
+
+    try:
+        saved = Path(place, "dataset_dict.json").exists() or Path(place, "state.json").exists()
+        splits = datasets.load_from_disk(place) if saved else datasets.load_dataset(place, config or None)
+    except Exception as error:  # the library has no common base class for network, format and naming errors
+        raise UserError(
+            f"cannot load the data set {place}: {error.__cause__ or error}. Check the name and your connection. "
+            "ORG/NAME:CONFIG:SPLIT names a config, and ORG/NAME:PATH one file."
+        ) from error
+    if not isinstance(splits, dict):
+        splits = {"train": splits}
+    if not split and len(splits) == 1:
+        [split] = splits
+    if split not in splits:  # no default: evaluating on `train` by accident would go unnoticed
+        raise UserError(f"{place} has the splits {', '.join(splits)}. Name one, as in {place}:{next(iter(splits))}.")
+    return map(_without_nulls, splits[split])
+
+
+def _file(path: Path, known: Collection[str]) -> Iterator[Any]:
+    if not (match := _FORMAT.search(path.name)):
+        raise UserError(f"{path}: cannot tell the format from the name. {_HELP}")
+    if match[2]:
+        yield from _arrow(path)
+        return
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with opener(path, "rt", encoding="utf-16" if utf16 else "utf-8-sig") as file:
+        yield from _table(file, path, known) if match[1].lower() in ("csv", "tsv") else _json(file, path)
+
+
+def _arrow(path: Path) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with pa.memory_map(str(path)) as file:
+        if path.suffix.lower() == ".parquet":
+            batches = pq.ParquetFile(file).iter_batches(batch_size=256)
+        elif file.read_at(6, 0) == b"ARROW1":
+            batches = pa.ipc.open_file(file).read_all().to_batches(256)
+        else:
+            batches = pa.ipc.open_stream(file)
+        for batch in batches:
+            yield from map(_without_nulls, batch.to_pylist())
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _json(file: TextIO, path: Path) -> Iterator[Any]:
+    """JSON Lines or one JSON document, whatever the file is called: both names are used for both."""
+    first = next((line.strip() for line in file if line.strip()), "")
+    file.seek(0)
+    whole = first == "{" or first.startswith("[")
+    for number, text in enumerate([file.read()] if whole else file):
+        if not text.strip():
+            continue
+        try:
+            value = json.loads(text if whole else text.rstrip())
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{path}, line {number + error.lineno}: not valid JSON ({error.msg}: column {error.colno}). "
+                "The file must hold one object on each line, or one list of objects."
+            ) from error
+        if isinstance(value, dict) and isinstance(value.get("data"), list) and len(value) <= 2:
+            value = value["data"]
+        yield from value if isinstance(value, list) else [value]
+
+
+def _table(file: TextIO, path: Path, known: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    head = list(islice(file, 20))
+    start, delimiter = _find_header(head, path, known)
+    reader = csv.reader(chain(head[start:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header = [column_name(name) for name in next(reader)]
+    if repeated := [name for name in header if name in known and header.count(name) > 1]:
+        raise UserError(f"{path} has two columns named {repeated[0]}. Rename one.")
+    while header and not header[-1]:
+        header.pop()
+    try:
+        for cells in reader:
+            where = f"{path}, line {start + reader.line_num}"
+            if not "".join(cells).strip() or [column_name(cell) for cell in cells] == header:
+                continue
+            if "".join(cells[len(header) :]).strip():
+                raise UserError(f"{where}: more cells than columns. Put quotes around text that has a {delimiter!r}.")
+            row = {name: cell for name, cell in zip(header, cells, strict=False) if cell.strip()}
+            for name, cell in row.items():
+                if delimiter == ";" and name in known and re.fullmatch(r"-?[\d.]+,\d+", cell.strip()):
+                    raise UserError(
+                        f"{where}: {cell} may have a decimal comma. Write 1.5 for a number, 1, 5 for a list."
+                    )
+            yield row
+    except csv.Error as error:
+        raise UserError(
+            f'{path}, line {start + reader.line_num}: {error}. Write a quote inside a cell as "".'
+        ) from error
+
+
+def _find_header(lines: list[str], path: Path, known: Collection[str]) -> tuple[int, str]:
+    """The line and delimiter that give the most known names. Spreadsheets put titles and blank rows above it."""
+
+    def names(place: tuple[int, str]) -> int:
+        cells = next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True))
+        return len({column_name(cell) for cell in cells}.intersection(known))
+
+    best = max(((number, mark) for number in range(len(lines)) for mark in ",\t;|"), key=names, default=None)
+    if best is None or not names(best):
+        raise UserError(
+            f"{path}: found no header row with a known column; the file starts {''.join(lines)[:80]!r}. "
+            "Add one, such as question,answer, or name your columns with problems.columns."
+        )
+    return best

@@ -1,0 +1,97 @@
+"""Brings the tests of a programming task, however a data set stores them, into one of two forms.
+
+{"inputs": [...], "outputs": [...], "fn_name": NAME or None}    stdin and stdout, or calls of NAME
+{"setup": CODE, "asserts": CODE, "entry_point": EXPRESSION or None}
+
+`setup` runs before the solution and `asserts` after it. With an entry point, `asserts` defines check(candidate).
+"""
+
+import ast
+import base64
+import io
+import json
+import pickle
+import re
+import warnings
+import zlib
+from typing import Any, NoReturn
+
+from nanoagentrl.data._files import decoded
+from nanoagentrl.errors import UserError
+
+_MAX_UNPACKED_BYTES = 2**29
+
+
+def read_tests(value: Any, fn_name: str | None = None, entry_point: str | None = None, setup: str = "") -> dict:
+    value = unpacked(value)
+    if isinstance(value, dict):
+        if "inputs" in value:
+            return _cases(value["inputs"], value.get("outputs"), value.get("fn_name") or fn_name)
+        for key in ("input_output", "test_code", "functional"):
+            if key in value:
+                setup = value.get("import_prefix") or setup
+                return read_tests(value[key], fn_name, value.get("entry_point") or entry_point, setup)
+    if isinstance(value, list) and all(isinstance(case, dict) and {"input", "output"} <= set(case) for case in value):
+        return _cases([case["input"] for case in value], [case["output"] for case in value], fn_name)
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "\n".join(value)
+    if not isinstance(value, str) or "assert" not in value:
+        raise UserError(f"expected tests (inputs and outputs, or assert statements), but found {value!r:.60}.")
+    return _asserts(value, entry_point, setup)
+
+
+def _cases(inputs: Any, outputs: Any, fn_name: str | None) -> dict:
+    if not (isinstance(inputs, list) and isinstance(outputs, list) and 0 < len(inputs) == len(outputs)):
+        raise UserError("the tests need at least one input, and as many outputs as inputs.")
+    if not fn_name:
+        inputs, outputs = [_stream(text) for text in inputs], [_stream(text) for text in outputs]
+    elif not all(
+        isinstance(i, list) or (isinstance(i, str) and isinstance(o, str)) for i, o in zip(inputs, outputs, strict=True)
+    ):
+        raise UserError(f"a test of {fn_name} needs a list of arguments, or JSON text for both input and output.")
+    return {"inputs": inputs, "outputs": outputs, "fn_name": fn_name or None}
+
+
+def _stream(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _asserts(code: str, entry_point: str | None, setup: str) -> dict:
+    if call := re.search(r"^check\((.+)\)\s*\Z", code, re.MULTILINE) if "def check(" in code else None:
+        code, entry_point = code[: call.start()], call[1]
+    if not re.search(r"^def check\(", code, re.MULTILINE):
+        entry_point = None
+    elif not entry_point:
+        raise UserError("the tests define check(candidate) but never call it. Add an entry_point column.")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # old tests are full of invalid escapes
+            ast.parse(setup)
+            statements = ast.parse(code).body
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"the tests are not valid Python: {error}.") from error
+    if not entry_point and all(
+        isinstance(s, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom) for s in statements
+    ):
+        raise UserError("the tests are defined but never run, so any program would pass. End them with a call.")
+    return {"setup": setup, "asserts": code, "entry_point": entry_point}
+
+
+class _DataUnpickler(pickle.Unpickler):
+    """A pickle can run code only through a class or function that it names, so it may name none."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise UserError(f"the pickled tests refer to {module}.{name}, which could run code. Store them as JSON.")
+
+
+def unpacked(value: Any) -> Any:
+    """Decodes JSON text, and LiveCodeBench's base64 of zlib of a pickle of JSON text."""
+    if not isinstance(value, str) or not re.fullmatch(r"e[A-Za-z0-9+/]{10,}=*\s*", value):  # zlib starts with 0x78
+        return decoded(value)
+    try:
+        inflater = zlib.decompressobj()
+        data = inflater.decompress(base64.b64decode(value), _MAX_UNPACKED_BYTES)
+        if not inflater.eof:
+            raise UserError(f"the packed tests are cut short, or unpack to over {_MAX_UNPACKED_BYTES:,} bytes.")
+        return json.loads(data) if data.startswith((b"[", b"{")) else decoded(_DataUnpickler(io.BytesIO(data)).load())
+    except (ValueError, EOFError, zlib.error, pickle.UnpicklingError) as error:
+        raise UserError(f"cannot unpack the tests: {error}. Download the file again.") from error

@@ -1,0 +1,115 @@
+"""Problems for RL and evaluation: a prompt, and the truth that its answers are graded against."""
+
+import random
+import re
+import sys
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from nanoagentrl.data._files import Row, column_name, read_rows, source_names
+from nanoagentrl.data._layouts import COLUMNS, read_task
+from nanoagentrl.data.config import ProblemsConfig
+from nanoagentrl.data.conversations import _messages
+from nanoagentrl.errors import UserError
+
+# ARPO's files spell \boxed with a backspace character. A box that is part of the question is not an instruction.
+_ASKS_FOR_ANSWER = re.compile(
+    r"[b\x08]oxed\{+\s*\}|[Aa]nswer[^\n]{0,60}[b\x08]oxed|[b\x08]oxed\{[^}]{0,20}(?i:answer)|<answer>"
+    r"""|["'`](?i:(?:final )?answer):|(?i:answer): ?[$<\[](?i:answer|letter|your)|(?:after|with) ["'`]?####"""
+)
+_ASKS_FOR_CODE = re.compile(r"(?i)code block|backticks|your (?:code|solution) here|(?:in|within|with|using) ```")
+
+
+@dataclass(slots=True)
+class Problem:
+    source: str  # the benchmark's name
+    index: int  # the data row, from 0
+    kind: str  # math, choice, short, code or custom
+    layout: str
+    messages: list[dict]  # the prompt
+    truth: Any  # math: text; choice: a letter; short: a list of texts; code: the tests; custom: as in the file
+    id: str | None = None
+
+
+def render_prompt(question: str, kind: str, config: ProblemsConfig) -> str:
+    """The question in its kind's template, unless it already says how to give the answer."""
+    if _has_instruction(question, kind):
+        return question
+    return getattr(config, f"{kind}_template").replace("{question}", question)
+
+
+def _has_instruction(text: str, kind: str) -> bool:
+    return kind == "custom" or bool((_ASKS_FOR_CODE if kind == "code" else _ASKS_FOR_ANSWER).search(text))
+
+
+def load_problems(sources: list[str], config: ProblemsConfig, limit: int | None = None) -> list[Problem]:
+    """The first `limit` rows of each source, in order."""
+    names = source_names(sources)
+    return [problem for pair in zip(sources, names, strict=True) for problem in _load(*pair, config, limit)]
+
+
+def _load(source: str, name: str, config: ProblemsConfig, limit: int | None) -> list[Problem]:
+    known = {column for columns in COLUMNS.values() for column in columns} | set(
+        map(column_name, config.columns.values())
+    )
+    problems, bad, duplicates = [], [], []
+    first_seen: dict[tuple[str, ...], int] = {}
+    for index, row in enumerate(read_rows(source, limit, known)):
+        try:
+            problem = _problem(row, name, index, config)
+        except UserError as error:
+            bad.append(f"row {index} (counting from 0): {error}")
+            if config.drop_bad_rows:
+                continue
+            hint = " problems.drop_bad_rows=true leaves such rows out." if problems else ""
+            raise UserError(f"{source}, {bad[0]}{hint}") from error
+        original = first_seen.setdefault(tuple(message["content"] for message in problem.messages), index)
+        if original != index:
+            duplicates.append((index, original))
+        if original == index or not config.drop_duplicates:
+            problems.append(problem)
+    if not problems:
+        raise UserError(f"{source} has no usable row. The first is {bad[0]}")
+    if bad:
+        print(f"{source}: dropped {len(bad)} bad rows. The first is {bad[0]}", file=sys.stderr)
+    if duplicates:
+        fate = "They are dropped" if config.drop_duplicates else "problems.drop_duplicates=true drops them"
+        example = "row {} repeats row {}".format(*duplicates[0])
+        print(f"{source}: {len(duplicates)} duplicate prompts ({example}). {fate}.", file=sys.stderr)
+    return problems
+
+
+def _problem(row: Row, source: str, index: int, config: ProblemsConfig) -> Problem:
+    layout, (prompt, truth, kind) = read_task(row, config)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _messages(prompt)
+    if messages[-1]["role"] != "user":
+        raise UserError("the prompt must end with a user message. Whole conversations are data for train_sft.py.")
+    if layout != "curated" and not any(_has_instruction(message["content"], kind) for message in messages[:-1]):
+        messages[-1]["content"] = render_prompt(messages[-1]["content"], kind, config)
+    identifier = next(
+        (str(row[key]) for key in ("questionid", "taskid", "problemid", "uniqueid", "id") if key in row), None
+    )
+    return Problem(source, index, kind, layout, messages, truth, identifier)
+
+
+def mix(problems: list[Problem], config: ProblemsConfig, seed: int) -> list[Problem]:
+    """One epoch of as many problems, with each source's share set by its weight.
+
+    A source is repeated whole as often as fits, and the rest of its share is drawn without replacement.
+    """
+    if not config.weights:
+        return problems
+    groups: dict[str, list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault(problem.source, []).append(problem)
+    if set(config.weights) != set(groups):
+        raise UserError(f"problems.weights names {list(config.weights)}, but must name each of {list(groups)}.")
+    generator, total = random.Random(seed), sum(config.weights.values())
+    epoch: list[Problem] = []
+    # Rounding the running total keeps the epoch's length exact.
+    for group, share in zip(groups.values(), accumulate(config.weights[name] for name in groups), strict=True):
+        repeats, rest = divmod(round(len(problems) * share / total) - len(epoch), len(group))
+        epoch += group * repeats + generator.sample(group, rest)
+    generator.shuffle(epoch)
+    return epoch

@@ -1,0 +1,6 @@
+"""Grades the model's own text: math, multiple choice, short answers, code, or by a function of the user's."""
+
+from nanoagentrl.graders.config import GraderConfig
+from nanoagentrl.graders.grader import Grade, Grader, GraderError
+
+__all__ = ["Grade", "Grader", "GraderConfig", "GraderError"]

@@ -1,0 +1,31 @@
+"""The `grader` section of a config."""
+
+from dataclasses import dataclass
+
+from nanoagentrl.options import option
+
+
+@dataclass
+class GraderConfig:
+    function: str | None = option(
+        None,
+        "Your own reward, as FILE.py:FUNCTION or MODULE:FUNCTION. It takes (problem, text) and returns a number, "
+        "which counts as correct from 1 up, or a Grade.",
+    )
+    strict: bool = option(
+        False,
+        "Grade all but code as DemyAgent's code does: the last \\boxed{} in the last 100 characters must be the "
+        "truth, character for character.",
+    )
+    short_score: str = option(
+        "em", "A short answer's score: +1 or -1 by exact match, or 2 * F1 - 1.", choices=("em", "f1")
+    )
+    code_score: str = option(
+        "all",
+        "A program's score: +1 if it passes all tests and else -1, or the fraction passed (-1 with no valid program).",
+        choices=("all", "fraction"),
+    )
+    code_timeout: float = option(6.0, "Seconds for each test of a program.", above=0)
+    code_memory_mb: int = option(1024, "Megabytes of memory for each test of a program.", above=0)
+    math_timeout: float = option(5.0, "CPU seconds for comparing two math answers; past it they differ.", above=0)
+    math_workers: int = option(2, "Processes that compare math answers.", at_least=1, resumable=True)

@@ -1,0 +1,105 @@
+"""Sends each answer to the grader for its kind of task."""
+
+import inspect
+import math
+import numbers
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
+
+from nanoagentrl.errors import UserError
+from nanoagentrl.graders._answers import choice_letter, final_answer, normalised, strict_answer, word_f1
+from nanoagentrl.graders._code import last_program, run_tests
+from nanoagentrl.graders._workers import GraderError, MathWorkers
+from nanoagentrl.graders.config import GraderConfig
+from nanoagentrl.plugins import load_function
+
+if TYPE_CHECKING:
+    from nanoagentrl.data import Problem
+    from nanoagentrl.sandbox import Sandbox
+
+__all__ = ["Grade", "Grader", "GraderError"]
+
+
+@dataclass
+class Grade:
+    answer: str | None  # None if the text gives none; for code, the program
+    correct: bool
+    score: float  # the outcome reward
+    timed_out: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)  # for eval.py to average
+
+
+class Grader:
+    """Serves any event loop in any thread. A failure of the grader or the sandbox raises: it is no wrong answer."""
+
+    def __init__(self, config: GraderConfig, sandbox: "Sandbox | None" = None) -> None:
+        self._config, self._sandbox = config, sandbox
+        self._function = load_function(config.function, "grader.function") if config.function else None
+        self._math = MathWorkers(config.math_workers, config.math_timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._math.close()
+
+    async def grade(self, problem: "Problem", text: str) -> Grade:
+        """`text` is what the model wrote, without the prompt and without tool output."""
+        answer = self._extract(problem, text)
+        if self._function:
+            value = self._function(problem, text)
+            return self._own_grade(problem, answer, await value if inspect.isawaitable(value) else value)
+        if problem.kind == "custom":
+            raise UserError("problems.kind=custom needs a reward of your own. Name it with grader.function.")
+        if problem.kind == "code":
+            return await self._grade_code(problem, answer)
+        if problem.kind == "short":
+            return self._grade_short(problem, answer)
+        equal = answer is not None and await self._equal(problem, problem.truth, answer)
+        return Grade(answer, bool(equal), 1.0 if equal else -1.0, timed_out=equal is None)
+
+    async def same_answer(self, problem: "Problem", a: str, b: str) -> bool:
+        """Whether two values of `Grade.answer` are one vote. Programs are the same only if their text is."""
+        # math-verify is not symmetric: it is lenient about the form of its second argument.
+        return bool(await self._equal(problem, a, b) and await self._equal(problem, b, a))
+
+    def _extract(self, problem: "Problem", text: str) -> str | None:
+        if problem.kind == "code":
+            return last_program(text)
+        if self._config.strict:
+            return strict_answer(text)
+        answer = final_answer(text)
+        return (choice_letter(answer) or answer) if answer and problem.kind == "choice" else answer
+
+    async def _equal(self, problem: "Problem", truth: str, answer: str) -> bool | None:
+        if problem.kind == "math" and not self._config.strict:
+            return await self._math.equal(truth, answer)
+        if problem.kind == "short" and not self._config.strict:
+            return normalised(truth) == normalised(answer)
+        return truth == answer
+
+    def _grade_short(self, problem: "Problem", answer: str | None) -> Grade:
+        if answer is None:
+            return Grade(None, False, -1.0, metrics={"em": 0.0, "f1": 0.0})
+        form = str if self._config.strict else normalised
+        exact = form(answer) in map(form, problem.truth)
+        metrics = {"em": float(exact), "f1": max(word_f1(answer, reference) for reference in problem.truth)}
+        return Grade(answer, exact, 2 * metrics[self._config.short_score] - 1, metrics=metrics)
+
+    async def _grade_code(self, problem: "Problem", program: str | None) -> Grade:
+        if self._sandbox is None:
+            raise GraderError(f"{problem.source} has programming tasks, so the Grader needs a sandbox.")
+        results = await run_tests(program, problem.truth, self._sandbox, self._config) if program else []
+        correct = bool(results) and all(results)
+        if results and self._config.code_score == "fraction":
+            return Grade(program, correct, results.count(True) / len(results), timed_out=None in results)
+        return Grade(program, correct, 1.0 if correct else -1.0, timed_out=None in results)
+
+    def _own_grade(self, problem: "Problem", answer: str | None, value: object) -> Grade:
+        score = value.score if isinstance(value, Grade) else value
+        if not isinstance(score, numbers.Real) or not math.isfinite(score):
+            raise UserError(
+                f"grader.function returned {value!r:.80} for {problem.source}, row {problem.index}. "
+                "It must return a finite number or a Grade."
+            )
+        return value if isinstance(value, Grade) else Grade(answer, float(score) >= 1, float(score))
