@@ -1,0 +1,7 @@
+"""Runs model-written Python. docs/sandbox.md says what it guards against, and what it does not."""
+
+from nanoagentrl.sandbox._call import Result, SandboxError
+from nanoagentrl.sandbox._sandbox import Sandbox
+from nanoagentrl.sandbox.config import SandboxConfig
+
+__all__ = ["Result", "Sandbox", "SandboxConfig", "SandboxError"]

@@ -1,0 +1,162 @@
+"""The caller's side of the local workers: starts them, talks to them and replaces them.
+
+A request is a pickle. The reply is a line of JSON with the program's process group, a line with its outcome, and
+then the bytes of stdout, stderr and the fetched files.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import pickle
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+from nanoagentrl.errors import UserError
+from nanoagentrl.sandbox._call import Call, Outcome, Result, SandboxError
+from nanoagentrl.sandbox._scratch import remove
+from nanoagentrl.sandbox.config import SandboxConfig
+
+_START_SECONDS = 300  # imports from a cold network drive are slow
+_GRACE_SECONDS = 60  # a worker enforces the deadline itself, so one that is this late is stuck
+_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); from nanoagentrl.sandbox._worker import main; main()"
+
+
+class Local:
+    def __init__(self, config: SandboxConfig) -> None:
+        for path in config.readable:
+            if not Path(path).expanduser().exists():
+                raise UserError(f"sandbox.readable: {path} does not exist. Check the path.")
+        self._config = config
+        self._idle: list[_Worker] = []
+        self._missing: dict[str, str] = {}  # guard -> why this machine lacks it
+
+    async def execute(self, call: Call) -> Outcome:
+        worker = None
+        try:
+            if self._idle:
+                worker = self._idle.pop()
+            else:
+                worker = _Worker(self._config)
+                self._note_missing(await worker.start())
+            outcome = await worker.execute(call)
+        except BaseException as error:  # cancellation too: stopping the worker stops its program
+            last_words = worker.stop() if worker else ""
+            if isinstance(error, OSError | EOFError):
+                reason = last_words or f"{type(error).__name__}: {error}"
+                raise SandboxError(f"a worker stopped ({reason}). Try `python sandbox.py check`.") from error
+            raise
+        self._idle.append(worker)
+        return outcome
+
+    async def program_was_to_blame(self) -> bool:
+        """Where signals are not guarded, a program can kill each worker that runs it. Other programs then still run."""
+        if "signals" in self._missing:
+            with contextlib.suppress(SandboxError):
+                await self.execute(Call("", "", self._config.timeout, self._config.memory_mb, False))
+                return True
+        return False
+
+    async def close(self) -> None:
+        while self._idle:
+            self._idle.pop().stop()
+
+    def _note_missing(self, missing: dict[str, str]) -> None:
+        lacks = "The sandbox cannot guard " + ", ".join(f"{guard} ({why})" for guard, why in missing.items())
+        if missing and self._config.strict:
+            raise UserError(f"{lacks}. Use a machine that can, or set sandbox.strict=false.")
+        if missing and not self._missing:
+            warnings.warn(f"{lacks}. Model-written code runs without these guards; see docs/sandbox.md.", stacklevel=1)
+        self._missing = missing
+
+
+class _Worker:
+    def __init__(self, config: SandboxConfig) -> None:
+        self._group = 0
+        self._writer: asyncio.StreamWriter | None = None
+        with contextlib.ExitStack() as undo:
+            self._folder = os.path.realpath(tempfile.mkdtemp(prefix="nanoagentrl-sandbox-"))
+            undo.callback(remove, self._folder)
+            self._log = undo.enter_context(tempfile.TemporaryFile())
+            self._socket, theirs = socket.socketpair()
+            undo.enter_context(self._socket)
+            readable = [os.path.abspath(os.path.expanduser(path)) for path in config.readable]
+            settings = json.dumps(asdict(config) | {"readable": readable})
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, Path(__file__).parents[2], self._folder, settings],
+                    stdin=theirs.fileno(),
+                    stdout=self._log,
+                    stderr=self._log,
+                    cwd=self._folder,
+                    env=_environment(f"{self._folder}/call/scratch"),
+                    start_new_session=True,  # out of the reach of Ctrl-C
+                )
+            self._release = undo.pop_all().close
+
+    async def start(self) -> dict[str, str]:
+        """Waits until the worker is warm. Returns the guards that it lacks."""
+        async with asyncio.timeout(_START_SECONDS):
+            self._reader, self._writer = await asyncio.open_connection(sock=self._socket.dup(), limit=2**22)
+            hello = await self._read_line()
+        if "error" in hello:
+            raise UserError(hello["error"])
+        return hello["missing"]
+
+    async def execute(self, call: Call) -> Outcome:
+        assert self._writer
+        async with asyncio.timeout(call.timeout + _GRACE_SECONDS):
+            self._writer.write(pickle.dumps(call))
+            self._group = (await self._read_line())["group"]
+            reply = await self._read_line()
+            self._group = 0
+            stdout, stderr, *contents = [await self._reader.readexactly(size) for size in reply["sizes"]]
+        scratch = f"{self._folder}/call/scratch"
+        texts = [output.decode(errors="replace").replace(scratch, ".") for output in (stdout, stderr)]
+        files = {call.fetch[index]: content for index, content in zip(reply["found"], contents, strict=True)}
+        return Result(*texts, **reply["result"]), files
+
+    def stop(self) -> str:
+        """Ends the worker and returns the last line it printed. Not a coroutine, so that nothing can cancel it."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # the worker's cue to kill its program and leave
+        if self._writer:
+            self._writer.transport.abort()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        self._process.kill()
+        if self._process.wait() != 0 and self._group:
+            with contextlib.suppress(OSError):
+                os.killpg(self._group, signal.SIGKILL)
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self._release()
+        return last_words
+
+    async def _read_line(self) -> dict:
+        return json.loads(await self._reader.readuntil())
+
+
+def _environment(scratch: str) -> dict[str, str]:
+    """Built from nothing, so that no token or LD_PRELOAD gets through."""
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",  # the order of a set must not depend on which worker was free
+        "MALLOC_ARENA_MAX": "1",  # otherwise each thread reserves 64 MB of the memory limit
+        "MPLBACKEND": "Agg",
+    }
+    environment |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+    if "LD_LIBRARY_PATH" in os.environ:  # a cluster's Python may not start without it
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    return environment

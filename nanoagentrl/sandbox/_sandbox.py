@@ -1,0 +1,112 @@
+"""The sandbox as its callers see it: one queue, with retries, in front of local workers or a remote server."""
+
+import asyncio
+import math
+import os
+import threading
+from concurrent.futures import Future
+from typing import Self
+
+from nanoagentrl.errors import UserError
+from nanoagentrl.sandbox._call import Call, Outcome, Result, SandboxError
+from nanoagentrl.sandbox._local import Local
+from nanoagentrl.sandbox._remote import Remote
+from nanoagentrl.sandbox.config import SandboxConfig
+
+_MOST_WORKERS = 16
+
+
+class Sandbox:
+    """Runs Python programs, each in a fresh, confined process. Use it in a `with` block, or call `close`.
+
+    It has an event loop and a thread of its own, so any loop may call it, and its queue moves while that loop is busy.
+    """
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+        self.failures = 0  # attempts that the sandbox itself failed
+        self._backend = Remote(config) if config.url else Local(config)
+        self._slots = asyncio.Semaphore(config.workers or _default_workers(config))
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        if self.config.strict:  # a worker finds out what is missing as it starts
+            try:
+                self._submit(Call("", "", self.config.timeout, self.config.memory_mb, False)).result()
+            except BaseException:
+                self.close()
+                raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def run(
+        self,
+        code: str,
+        stdin: str = "",
+        *,
+        timeout: float | None = None,
+        memory_mb: int | None = None,
+        interactive: bool = True,
+    ) -> Result:
+        """Runs `code` as the model's interpreter does or, without `interactive`, as `python main.py` does."""
+        timeout = self.config.timeout if timeout is None else timeout
+        memory_mb = self.config.memory_mb if memory_mb is None else memory_mb
+        if not isinstance(code, str) or not isinstance(stdin, str):
+            raise TypeError("code and stdin must be strings")
+        if not (0 < timeout < math.inf and 1 <= memory_mb < 2**40):
+            raise UserError(f"timeout is {timeout} and memory_mb is {memory_mb}. Both must be positive and finite.")
+        call = Call(code, stdin, float(timeout), int(memory_mb), interactive)
+        result, _ = await asyncio.wrap_future(self._submit(call))
+        return result
+
+    def close(self) -> None:
+        """Cancels the calls in progress, and returns when every worker and its files are gone."""
+        with self._lock:
+            loop, self._loop, self._closed = self._loop, None, True
+        if loop:
+            asyncio.run_coroutine_threadsafe(self._shut_down(), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            self._thread.join()
+            loop.close()
+
+    def _submit(self, call: Call) -> Future[Outcome]:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the sandbox is closed")
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(target=self._loop.run_forever, name="sandbox", daemon=True)
+                self._thread.start()
+            return asyncio.run_coroutine_threadsafe(self._attempt(call), self._loop)
+
+    async def _attempt(self, call: Call) -> Outcome:
+        async with self._slots:
+            for attempt in range(self.config.retries + 1):
+                if attempt:
+                    await asyncio.sleep(0.1 * 3 ** min(attempt - 1, 5))
+                try:
+                    return await self._backend.execute(call)
+                except SandboxError as error:
+                    self.failures += 1
+                    failure = error
+            if isinstance(self._backend, Local) and await self._backend.program_was_to_blame():
+                return Result("", "", -9, False, 0.0), {}
+        raise SandboxError(f"The sandbox failed and sandbox.retries={self.config.retries} is used up: {failure}")
+
+    async def _shut_down(self) -> None:
+        calls = asyncio.all_tasks() - {asyncio.current_task()}
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
+        await self._backend.close()
+
+
+def _default_workers(config: SandboxConfig) -> int:
+    if config.url:
+        return _MOST_WORKERS
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(2, min(_MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
