@@ -119,9 +119,9 @@ class _Worker:
             self._group = 0
             stdout, stderr, *contents = [await self._reader.readexactly(size) for size in reply["sizes"]]
         scratch = f"{self._folder}/call/scratch"
-        texts = [output.decode(errors="replace").replace(scratch, ".") for output in (stdout, stderr)]
+        out, err = (output.decode(errors="replace").replace(scratch, ".") for output in (stdout, stderr))
         files = {call.fetch[index]: content for index, content in zip(reply["found"], contents, strict=True)}
-        return Result(*texts, **reply["result"]), files
+        return Result(out, err, **reply["result"]), files
 
     def stop(self) -> str:
         """Ends the worker and returns the last line it printed. Not a coroutine, so that nothing can cancel it."""

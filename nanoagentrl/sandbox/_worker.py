@@ -19,7 +19,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -81,7 +81,7 @@ class _Worker:
         os.chdir(self.folder)
         ours, theirs = socket.socketpair()
         with ours, open("stdout", "w+b", buffering=0) as stdout, open("stderr", "w+b", buffering=0) as stderr:
-            self.outputs = [stdout, stderr]
+            self.outputs: list[BinaryIO] = [stdout, stderr]
             gc.freeze()  # or a collection in the fork would touch, and so copy, every page
             if (pid := os.fork()) == 0:
                 self.become_program(theirs)

@@ -1,0 +1,98 @@
+"""Use the sandbox by itself. Training and evaluation start their own, and need none of this.
+
+  python sandbox.py run [FILE.py | CODE]   run Python as the model would; from stdin if neither is given
+  python sandbox.py check                  try each guard, and print what holds on this machine
+  python sandbox.py serve [--port N]       answer SandboxFusion's POST /run_code and GET /v1/ping
+
+Each also takes [FILE.yaml ...] [key=value ...].
+"""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+import tokenize
+from dataclasses import dataclass, field
+
+from nanoagentrl.errors import UserError
+from nanoagentrl.options import option, parse
+from nanoagentrl.sandbox import Sandbox, SandboxConfig
+from nanoagentrl.sandbox._check import check
+from nanoagentrl.sandbox._server import Server
+
+
+@dataclass
+class Config:
+    host: str = option("127.0.0.1", "Address to serve on. Any but loopback needs $NANOAGENTRL_SANDBOX_TOKEN.")
+    port: int = option(8080, "Port to serve on. 0 picks a free one.", at_least=0, at_most=65535)
+    request_mb: int = option(32, "Largest request to serve.", at_least=1)
+    queue: int = option(512, "Requests that may run or wait at once. Others get HTTP 503.", at_least=1)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments or {"-h", "--help"} & set(arguments):
+        parse(Config, ["--help"], __doc__)
+    command, *arguments = arguments
+    if command not in ("run", "check", "serve"):
+        raise UserError(f"{command} is not a command. Start with run, check or serve.")
+    program = arguments.pop(0) if command == "run" and arguments and not _is_setting(arguments[0]) else None
+    config = parse(Config, _without_flags(arguments))
+    if config.sandbox.url and command != "run":
+        raise UserError(f"{command} works on this machine's sandbox. Leave out sandbox.url.")
+
+    if command == "check":
+        return asyncio.run(_print_check(config.sandbox))
+    with Sandbox(config.sandbox) as sandbox:
+        if command == "run":
+            result = asyncio.run(sandbox.run(*_read_program(program)))
+            print(result.text, end="\n" if result.text and not result.text.endswith("\n") else "")
+            return result.exit_code if result.exit_code is not None and result.exit_code >= 0 else 1
+        with Server(sandbox, config.host, config.port, config.request_mb, config.queue) as server:
+            asyncio.run(sandbox.run(""))  # a bad setting should stop the server now, not fail each request
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            host = f"[{config.host}]" if ":" in config.host else config.host
+            print(f"Serving on http://{host}:{server.server_port}", flush=True)
+            server.serve_forever()
+    return 0
+
+
+def _is_setting(argument: str) -> bool:
+    return argument.startswith(("sandbox.", "--")) or argument.endswith((".yaml", ".yml"))
+
+
+def _without_flags(arguments: list[str]) -> list[str]:
+    """Turns `--port N`, which is how servers are usually started, into `port=N`."""
+    joined = re.sub(r"(^|\0)--(port|host)[\0=]", r"\1\2=", "\0".join(arguments))
+    return joined.split("\0") if arguments else []
+
+
+def _read_program(program: str | None) -> tuple[str, str]:
+    """The code and its stdin."""
+    if program in (None, "-"):
+        return sys.stdin.buffer.read().decode(errors="replace"), ""
+    if os.path.isfile(program) or re.fullmatch(r"\S+\.py", program):
+        try:
+            with tokenize.open(program) as file:
+                program = file.read()
+        except (OSError, SyntaxError, UnicodeError) as error:
+            raise UserError(f"Cannot read {program}: {error}. Check the path and the encoding.") from error
+    return program, "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="replace")
+
+
+async def _print_check(config: SandboxConfig) -> int:
+    failures = 0
+    async for deed, holds in check(config):
+        print(f"holds  code cannot {deed}" if holds else f"FAILS  code can {deed}", flush=True)
+        failures += not holds
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
