@@ -15,8 +15,9 @@ import struct
 import sys
 import tempfile
 import termios
-from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from nanoagentrl.sandbox import _usage
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -36,7 +37,7 @@ _ALLOWED_CALLS = """
     brk mmap munmap mremap mprotect madvise msync mincore mbind get_mempolicy membarrier
     poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait epoll_pwait2 eventfd2
     sendto recvfrom sendmsg recvmsg shutdown getsockname getpeername getsockopt
-    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait sigaltstack restart_syscall
+    rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait sigaltstack restart_syscall
     alarm pause getitimer setitimer nanosleep clock_nanosleep clock_gettime clock_getres gettimeofday time times
     futex set_robust_list set_tid_address rseq arch_prctl sched_yield sched_getaffinity getcpu getpriority
     execve exit exit_group wait4 waitid getpid getppid gettid getpgid getpgrp getsid getrusage getrlimit setrlimit
@@ -50,10 +51,11 @@ _IGNORED_CALLS = """
 """
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill")
 
-# From linux/{prctl,capability,sched,landlock,seccomp}.h. They are the same on x86-64 and aarch64.
+# From linux/{prctl,capability,sched,signal,landlock,seccomp}.h. They are the same on x86-64 and aarch64.
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _CAPABILITY_VERSION, _CAP_DAC_OVERRIDE_AND_READ_SEARCH = 0x20080522, 0b110
 _CLONE_THREAD, _CLONE_NAMESPACES = 0x10000, 0x7E020000
+_SA_RESTART = 0x10000000
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _NEW_LISTENER, _WAIT_KILLABLE, _CONTINUE = 8, 32, 1
@@ -121,22 +123,37 @@ def apply(guards: Guards, readable: list[str], writable: list[str]) -> int | Non
     return _load_filter(guards) if guards.program else None
 
 
-def answer(guards: Guards, listener: int, group: int, may_fork: Callable[[], bool]) -> None:
-    """Rules on one fork or signal that the filter has held up. RLIMIT_NPROC would not do: root is exempt from it."""
+def answer(guards: Guards, listener: int, group: int, most_processes: int) -> None:
+    """Rules on one system call that the filter has held up. RLIMIT_NPROC would not do for forks: root is exempt."""
     request = bytearray(80)
     with contextlib.suppress(FileNotFoundError, InterruptedError):  # the process that asked has since died
         fcntl.ioctl(listener, _NOTIF_RECV, request)
-        identifier, number, target = struct.unpack_from("Q8xi12xi", request)  # target is the first argument
-        if number not in (guards.numbers[name] for name in _SIGNAL_CALLS):
-            error = 0 if may_fork() else errno.EAGAIN
-        elif target <= 0:
-            error = 0 if target in (0, -group) else errno.EPERM
-        else:
-            try:
-                error = 0 if os.getpgid(target) == group else errno.EPERM
-            except ProcessLookupError:
-                error = errno.ESRCH
+        identifier, caller, number, first, second = struct.unpack_from("QI4xi12xi4xQ", request)
+        error = 0
+        if number == guards.numbers["rt_sigaction"]:
+            _make_restartable(caller, second)
+        elif number in (guards.numbers[name] for name in _SIGNAL_CALLS):
+            error = _signal_error(first, group)
+        elif len(_usage.members(group)) >= most_processes:
+            error = errno.EAGAIN
         fcntl.ioctl(listener, _NOTIF_SEND, struct.pack("QqiI", identifier, 0, -error, 0 if error else _CONTINUE))
+
+
+def _signal_error(target: int, group: int) -> int:
+    try:
+        return 0 if target in (0, -group) or (target > 0 and os.getpgid(target) == group) else errno.EPERM
+    except ProcessLookupError:
+        return errno.ESRCH
+
+
+def _make_restartable(pid: int, sigaction: int) -> None:
+    """Adds SA_RESTART to a handler of SIGCHLD that a program is installing.
+
+    Without it a held fork fails when an earlier child ends, and `sh` gives up on a pipeline with "Cannot fork".
+    """
+    with contextlib.suppress(OSError, OverflowError, struct.error), open(f"/proc/{pid}/mem", "r+b", 0) as memory:
+        (flags,) = struct.unpack("Q", os.pread(memory.fileno(), 8, sigaction + 8))
+        os.pwrite(memory.fileno(), struct.pack("Q", flags | _SA_RESTART), sigaction + 8)
 
 
 def _drop_capabilities() -> None:
@@ -159,7 +176,8 @@ def _choose_filter(guards: Guards) -> None:
     """Where the kernel cannot ask the worker about forks and signals, the filter refuses them all."""
     import pyseccomp
 
-    guards.numbers = {n: pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, n) for n in ("seccomp", *_SIGNAL_CALLS)}
+    for name in ("seccomp", "rt_sigaction", *_SIGNAL_CALLS):
+        guards.numbers[name] = pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name)
     can_continue = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 5]
     for guards.flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER, 0) if can_continue else (0,):
         with contextlib.suppress(OSError):
@@ -177,7 +195,7 @@ def _choose_filter(guards: Guards) -> None:
 
 
 def _compile_filter(ask: bool) -> bytes:
-    from pyseccomp import ALLOW, EQ, ERRNO, LE, MASKED_EQ, NOTIFY, Arg, SyscallFilter
+    from pyseccomp import ALLOW, EQ, ERRNO, LE, MASKED_EQ, NE, NOTIFY, Arg, SyscallFilter
 
     rules = SyscallFilter(ERRNO(errno.ENOSYS))  # on which libc falls back to older calls, as from clone3 to clone
     held = NOTIFY if ask else ERRNO(errno.EPERM)
@@ -192,6 +210,8 @@ def _compile_filter(ask: bool) -> bytes:
                 rules.add_rule(action, name)
     rules.add_rule(held, "clone", Arg(0, MASKED_EQ, _CLONE_THREAD | _CLONE_NAMESPACES, 0))
     rules.add_rule(ALLOW, "clone", Arg(0, MASKED_EQ, _CLONE_THREAD | _CLONE_NAMESPACES, _CLONE_THREAD))
+    rules.add_rule(ALLOW, "rt_sigaction", Arg(0, NE, signal.SIGCHLD))
+    rules.add_rule(NOTIFY if ask else ALLOW, "rt_sigaction", Arg(0, EQ, signal.SIGCHLD))
     rules.add_rule(ALLOW, "prlimit64", Arg(0, EQ, 0))  # only its own limits
     rules.add_rule(ALLOW, "socketpair", Arg(0, EQ, 1), Arg(1, MASKED_EQ, 0xF, 1))  # a Unix stream has no other peer
     rules.add_rule(ALLOW, "fcntl", Arg(1, LE, fcntl.F_SETLKW))  # not F_SETOWN, which aims SIGIO at any process
@@ -202,7 +222,7 @@ def _compile_filter(ask: bool) -> bytes:
         rules.add_rule(ALLOW, name, Arg(flags, MASKED_EQ, os.O_TRUNC, 0))
         for mode in (os.O_WRONLY, os.O_RDWR):
             rules.add_rule(ALLOW, name, Arg(flags, MASKED_EQ, os.O_ACCMODE, mode))
-    with tempfile.TemporaryFile(dir=".") as file:
+    with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         file.seek(0)
         return file.read()

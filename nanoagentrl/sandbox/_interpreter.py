@@ -12,7 +12,8 @@ import traceback
 import types
 
 FILENAME = "main.py"
-_FENCED = re.compile(r"^[ \t]*```[ \t]*(?:python3?|py)?[ \t]*\r?\n(.*?)(?:```[ \t\r]*$|\Z)", re.I | re.M | re.S)
+_CELL = "<code>"  # not a file's name, or a syntax error would quote that file, fences and all
+_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:```[ \t\r]*$|\Z)", re.M | re.S)
 _FRAMES_SHOWN = 5
 
 
@@ -21,20 +22,10 @@ def interpret(source: str, interactive: bool) -> int:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__file__=FILENAME, __builtins__=builtins)
     sys.argv = [FILENAME]
+    source = source.lstrip("\ufeff")
     try:
-        source = _unwrap(source.lstrip("\ufeff"), interactive)
-        linecache.cache[FILENAME] = (len(source), None, [line + "\n" for line in source.split("\n")], FILENAME)
         if interactive:
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-            tree = ast.parse(source, FILENAME)
-            last = tree.body[-1] if tree.body else None
-            if isinstance(last, ast.Expr):
-                tree.body.pop()
-            exec(compile(tree, FILENAME, "exec", dont_inherit=True), vars(main))
-            if isinstance(last, ast.Expr):
-                value = eval(compile(ast.Expression(last.value), FILENAME, "eval", dont_inherit=True), vars(main))
-                if value is not None:
-                    print(value)
+            _run_cell(_unwrap(source), vars(main))
         else:
             exec(compile(source, FILENAME, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
@@ -48,16 +39,31 @@ def interpret(source: str, interactive: bool) -> int:
     return 0
 
 
-def _unwrap(source: str, interactive: bool) -> str:
-    """Valid Python is left alone, even with a fence inside a string."""
-    if not interactive or ("```" not in source and not source.lstrip("\r\n")[:1].isspace()):
+def _unwrap(source: str) -> str:
+    """Strips fences and a common indent. Valid Python is left alone, even with a fence inside a string."""
+    if "```" not in source and not source.lstrip("\r\n")[:1].isspace():
         return source
     try:
-        ast.parse(source, FILENAME)
+        ast.parse(source, _CELL)
     except SyntaxError:
-        blocks = _FENCED.findall(source) or [re.sub(r"\A\s*```(python3?\b|py\b)?|```\s*\Z", "", source)]
+        blocks = [block for tag, block in _FENCED.findall(source) if tag.lower() in ("", "py", "python", "python3")]
+        blocks = blocks or [re.sub(r"\A\s*```(python3?\b|py\b)?|```\s*\Z", "", source)]
         return "\n".join(textwrap.dedent(block) for block in blocks)
     return source
+
+
+def _run_cell(source: str, namespace: dict) -> None:
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # so that a crash loses no line
+    linecache.cache[_CELL] = (len(source), None, [line + "\n" for line in source.split("\n")], _CELL)
+    tree = ast.parse(source, _CELL)
+    last = tree.body[-1] if tree.body else None
+    expression = None
+    if isinstance(last, ast.Expr):
+        expression = compile(ast.Expression(last.value), _CELL, "eval", dont_inherit=True)
+        tree.body.pop()
+    exec(compile(tree, _CELL, "exec", dont_inherit=True), namespace)
+    if expression and (value := eval(expression, namespace)) is not None:
+        print(value)
 
 
 def _report(error: BaseException, interactive: bool) -> None:
@@ -69,6 +75,6 @@ def _report(error: BaseException, interactive: bool) -> None:
     pending = [report]
     while pending:  # the model can act only on its own frames, and pays for every token
         part = pending.pop()
-        part.stack[:] = [frame for frame in part.stack if frame.filename == FILENAME][-_FRAMES_SHOWN:]
+        part.stack[:] = [frame for frame in part.stack if frame.filename == _CELL][-_FRAMES_SHOWN:]
         pending += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or [])])
     print("".join(report.format()), end="", file=sys.stderr)

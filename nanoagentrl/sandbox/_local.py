@@ -96,7 +96,7 @@ class _Worker:
                     stdout=self._log,
                     stderr=self._log,
                     cwd=self._folder,
-                    env=_environment(f"{self._folder}/call/scratch"),
+                    env=_environment(self._folder),
                     start_new_session=True,  # out of the reach of Ctrl-C
                 )
             self._release = undo.pop_all().close
@@ -118,8 +118,7 @@ class _Worker:
             reply = await self._read_line()
             self._group = 0
             stdout, stderr, *contents = [await self._reader.readexactly(size) for size in reply["sizes"]]
-        scratch = f"{self._folder}/call/scratch"
-        out, err = (output.decode(errors="replace").replace(scratch, ".") for output in (stdout, stderr))
+        out, err = (output.decode(errors="replace").replace(reply["scratch"], ".") for output in (stdout, stderr))
         files = {call.fetch[index]: content for index, content in zip(reply["found"], contents, strict=True)}
         return Result(out, err, **reply["result"]), files
 
@@ -144,12 +143,12 @@ class _Worker:
         return json.loads(await self._reader.readuntil())
 
 
-def _environment(scratch: str) -> dict[str, str]:
+def _environment(folder: str) -> dict[str, str]:
     """Built from nothing, so that no token or LD_PRELOAD gets through."""
     environment = {
         "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
-        "HOME": scratch,
-        "TMPDIR": scratch,
+        "HOME": folder,
+        "TMPDIR": folder,
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONUTF8": "1",
         "PYTHONHASHSEED": "0",  # the order of a set must not depend on which worker was free

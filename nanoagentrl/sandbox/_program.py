@@ -1,4 +1,4 @@
-"""The life of a worker's fork: take one call, give up every privilege, run the code and end as Python would."""
+"""The life of a worker's fork: give up every privilege, take one call, run its code and end as Python would."""
 
 import atexit
 import contextlib
@@ -11,62 +11,59 @@ import resource
 import signal
 import socket
 import sys
+import tempfile
 import threading
-from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from nanoagentrl.sandbox import _guards
 from nanoagentrl.sandbox._call import Call
 from nanoagentrl.sandbox._interpreter import FILENAME, interpret
-from nanoagentrl.sandbox.config import SandboxConfig
 
-MB = 2**20
 TIME_IS_UP = signal.SIGXCPU
 
 
-def receive(trainer: socket.socket, seeders: list[Callable[[], object]]) -> Call:
-    """Only the fork reads the call, so no trace of it stays in the worker for a later program to find."""
+def confine(folder: str, guards: _guards.Guards) -> tuple[list[int], int | None]:
+    """Runs before the call is known. Returns the program's stdin, stdout and stderr, and the filter's listener."""
     os.setpgid(0, 0)
     _guards.die_with_parent()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(TIME_IS_UP, lambda *_: _flush_and_exit(1))
-    for seed in seeders:
-        seed()
+    _lower(resource.RLIMIT_CORE, 0)
+    scratch = os.environ["HOME"] = os.environ["TMPDIR"] = tempfile.tempdir = f"{folder}/scratch"
+    os.chdir(scratch)
+    sys.path.insert(0, scratch)
+    streams = [os.open("../stdin", os.O_RDWR | os.O_CREAT, 0o600)]
+    streams += [os.open(name, os.O_WRONLY | os.O_APPEND) for name in ("../stdout", "../stderr")]
+    return streams, _guards.apply(guards, readable=["../stdin"], writable=[".", "../stdout", "../stderr"])
+
+
+def receive(trainer: socket.socket, stdin: int) -> Call:
+    """Only the fork reads the call, so no trace of it stays in the worker for a later program to find."""
     with trainer.makefile("rb") as stream:
         call = pickle.load(stream)
     trainer.sendall(json.dumps({"group": os.getpid()}).encode() + b"\n")
+    with open(stdin, "wb", closefd=False) as file:
+        file.write(call.stdin.encode(errors="replace"))
+        file.seek(0)
+    for name, content in {**call.files, FILENAME: call.code.encode(errors="replace")}.items():
+        if parent := os.path.dirname(name):
+            os.makedirs(parent, exist_ok=True)
+        with open(name, "wb") as file:
+            file.write(content)
     return call
 
 
-def confine(call: Call, config: SandboxConfig, guards: _guards.Guards, worker: socket.socket, warm_bytes: int) -> None:
-    """Starts in the call's folder, and ends in the scratch folder with no descriptor but 0, 1 and 2."""
-    Path("stdin").write_bytes(call.stdin.encode(errors="replace"))
-    for name, content in {**call.files, FILENAME: call.code.encode(errors="replace")}.items():
-        if parent := os.path.dirname(name):
-            os.makedirs(f"scratch/{parent}", exist_ok=True)
-        Path("scratch", name).write_bytes(content)
-    streams = [
-        os.open("stdin", os.O_RDONLY),
-        *(os.open(name, os.O_WRONLY | os.O_APPEND) for name in ("stdout", "stderr")),
-    ]
-    listener = _guards.apply(guards, readable=["stdin"], writable=["scratch", "stdout", "stderr"])
-    os.chdir("scratch")
-    sys.path.insert(0, os.getcwd())
-    ready = pickle.dumps((call.timeout, call.memory_mb, call.fetch))
-    _lower(resource.RLIMIT_CORE, 0)
-    _lower(resource.RLIMIT_FSIZE, max(config.disk_mb, config.output_mb) * MB + 1)
-    socket.send_fds(worker, [b"+"], [] if listener is None else [listener])
-    worker.sendall(ready)
-    # From here on, whatever goes wrong is the program's doing.
+def limit(streams: list[int], file_bytes: int, memory_bytes: int) -> None:
+    """Leaves no descriptor but 0, 1 and 2."""
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
-    os.closerange(3, 256)  # a worker holds about ten
+    os.closerange(3, 256)  # a worker holds about a dozen
     _lower(resource.RLIMIT_NOFILE, 1024)
+    _lower(resource.RLIMIT_FSIZE, file_bytes + 1)  # one more, so that the worker can tell that it was passed
     if sys.platform == "linux":  # macOS does not enforce it
-        _lower(resource.RLIMIT_AS, warm_bytes + call.memory_mb * MB)
+        _lower(resource.RLIMIT_AS, memory_bytes)
 
 
 def run(call: Call) -> NoReturn:
@@ -102,7 +99,7 @@ def _flush_and_exit(code: int) -> NoReturn:
         os._exit(code)
 
 
-def _lower(limit: int, value: int) -> None:
-    _, hard = resource.getrlimit(limit)
+def _lower(kind: int, value: int) -> None:
+    _, hard = resource.getrlimit(kind)
     value = value if hard == resource.RLIM_INFINITY else min(value, hard)
-    resource.setrlimit(limit, (value, value))
+    resource.setrlimit(kind, (value, value))

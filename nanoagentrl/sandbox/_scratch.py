@@ -23,7 +23,7 @@ def is_larger(folder: str, limit: int) -> bool:
             continue
         except OSError:
             return True
-    return False
+    return total > limit
 
 
 def _size(entry: os.DirEntry) -> int:

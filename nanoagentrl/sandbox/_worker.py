@@ -3,44 +3,54 @@
 It runs no untrusted code, and neither a call's input nor its output passes through its memory.
 """
 
-import atexit
 import contextlib
 import gc
-import glob
-import importlib
 import json
 import os
 import pickle
-import random
 import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
-from collections.abc import Callable
-from typing import Any, BinaryIO
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NoReturn
 
 import psutil
 
-from nanoagentrl.sandbox import _guards, _program, _scratch
-from nanoagentrl.sandbox._program import MB
+from nanoagentrl.errors import UserError
+from nanoagentrl.sandbox import _guards, _program, _scratch, _usage
+from nanoagentrl.sandbox._preload import preload
 from nanoagentrl.sandbox.config import SandboxConfig
 
+_MB = 2**20
 _WATCH_SECONDS = 0.05
 _FLUSH_SECONDS = 0.2
 _MOST_THREADS = 1024
 
 
-def main() -> None:
+@dataclass
+class _Fork:
+    pid: int  # also the process group, which nothing it starts can leave
+    scratch: str
+    channel: socket.socket
+    outputs: list[BinaryIO]
+    cleanup: contextlib.ExitStack
+
+
+def main() -> NoReturn:
     _, _, folder, settings = sys.argv
     del sys.path[0]  # the repository, which programs may not read
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the trainer's mask is inherited
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    trainer = socket.socket(fileno=0)
     code = 0
     try:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        worker = _Worker(SandboxConfig(**json.loads(settings)), folder)
-        while True:
-            worker.serve_one_call()
+        _Worker(SandboxConfig(**json.loads(settings)), folder, trainer).serve()
+    except UserError as error:
+        _send(trainer, {"error": str(error)})
     except (SystemExit, ConnectionError):
         pass
     except BaseException:
@@ -52,78 +62,87 @@ def main() -> None:
 
 
 class _Worker:
-    def __init__(self, config: SandboxConfig, folder: str) -> None:
-        self.config = config
-        self.folder = f"{folder}/call"
-        self.scratch = f"{folder}/call/scratch"
+    def __init__(self, config: SandboxConfig, folder: str, trainer: socket.socket) -> None:
+        self.config, self.folder, self.trainer = config, folder, trainer
         self.parent = os.getppid()
-        self.trainer = socket.socket(fileno=0)
-        self.guards = _guards.prepare(config.readable)
-        for name in config.preload:
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                self.send({"error": f"sandbox.preload: {name} does not import ({error}). Install it or leave it out."})
-                sys.exit()
-        self.seeders = _warm_up()
-        self.warm_bytes = psutil.Process().memory_info().vms
         self.wakeup, alarm = os.pipe()  # readable when a child has ended
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self.send({"missing": self.guards.missing})
+        self.guards = _guards.prepare(config.readable)
+        self.seeders = preload(config.preload)
+        self.warm = psutil.Process().memory_info()
 
-    def send(self, message: dict) -> None:
-        self.trainer.sendall(json.dumps(message).encode() + b"\n")
+    def serve(self) -> None:
+        _send(self.trainer, {"missing": self.guards.missing})
+        spare = self.fork()
+        try:
+            while True:
+                fork = spare
+                with fork.cleanup:
+                    listeners, timeout, memory_mb, fetch = self.wait_for_call(fork)
+                    start = time.monotonic()
+                    spare = self.fork()  # it gets ready while this program runs
+                    result = self.watch(fork, listeners, start, timeout, memory_mb)
+                    _kill_group(fork.pid)
+                    self.reply(fork, result, fetch)
+        finally:
+            spare.cleanup.close()
 
-    def serve_one_call(self) -> None:
-        os.makedirs(self.scratch)
-        os.chdir(self.folder)
-        ours, theirs = socket.socketpair()
-        with ours, open("stdout", "w+b", buffering=0) as stdout, open("stderr", "w+b", buffering=0) as stderr:
-            self.outputs: list[BinaryIO] = [stdout, stderr]
+    def fork(self) -> _Fork:
+        with contextlib.ExitStack() as cleanup:
+            folder = tempfile.mkdtemp(dir=self.folder)
+            cleanup.callback(_scratch.remove, folder)
+            os.mkdir(f"{folder}/scratch")
+            outputs: list = [cleanup.enter_context(open(f"{folder}/{name}", "w+b", 0)) for name in ("stdout", "stderr")]
+            ours, theirs = map(cleanup.enter_context, socket.socketpair())
             gc.freeze()  # or a collection in the fork would touch, and so copy, every page
             if (pid := os.fork()) == 0:
-                self.become_program(theirs)
+                self.become_program(folder, theirs)
             theirs.close()
-            listeners: list[int] = []
-            try:
-                while not select.select([ours], [], [], 1)[0]:
-                    self.leave_if_orphaned()
-                ready, listeners, _, _ = socket.recv_fds(ours, 1, 1)
-                if not ready:  # the trainer has left, or the fork has logged why it failed
-                    sys.exit()
-                with ours.makefile("rb") as stream:
-                    timeout, memory_mb, fetch = pickle.load(stream)
-                result = self.watch(pid, listeners, timeout, memory_mb)
-            finally:
-                _kill_group(pid)
-                for listener in listeners:
-                    os.close(listener)
-            self.reply(result, fetch)
-        os.chdir("..")
-        _scratch.remove(self.folder)
+            cleanup.callback(_kill_group, pid)
+            with contextlib.suppress(OSError):  # the fork does the same; either may be first
+                os.setpgid(pid, pid)
+            return _Fork(pid, f"{folder}/scratch", ours, outputs, cleanup.pop_all())
 
-    def become_program(self, worker: socket.socket) -> None:
+    def become_program(self, folder: str, worker: socket.socket) -> NoReturn:
         try:
-            call = _program.receive(self.trainer, self.seeders)
-            _program.confine(call, self.config, self.guards, worker, self.warm_bytes)
+            streams, listener = _program.confine(folder, self.guards)
+            for seed in self.seeders:
+                seed()
+            call = _program.receive(self.trainer, stdin=streams[0])
+            # Until this message a failure is the sandbox's, and from then on the program's.
+            socket.send_fds(worker, [b"+"], [] if listener is None else [listener])
+            worker.sendall(pickle.dumps((call.timeout, call.memory_mb, call.fetch)))
+            file_mb = max(self.config.disk_mb, self.config.output_mb)
+            _program.limit(streams, file_mb * _MB, self.warm.vms + call.memory_mb * _MB)
             _program.run(call)
         except Exception:
             traceback.print_exc()
         finally:
             os._exit(1)
 
+    def wait_for_call(self, fork: _Fork) -> tuple[list[int], float, int, list[str]]:
+        while not select.select([fork.channel], [], [], 1)[0]:
+            self.leave_if_orphaned()
+        ready, listeners, _, _ = socket.recv_fds(fork.channel, 1, 1)
+        if not ready:  # the trainer has left, or the fork has logged why it failed
+            sys.exit()
+        for listener in listeners:
+            fork.cleanup.callback(os.close, listener)
+        with fork.channel.makefile("rb") as stream:
+            timeout, memory_mb, fetch = pickle.load(stream)
+        return listeners, timeout, memory_mb, fetch
+
     def leave_if_orphaned(self) -> None:
         if os.getppid() != self.parent:  # the trainer's own forks can keep its socket open
             sys.exit()
 
-    def watch(self, pid: int, listeners: list[int], timeout: float, memory_mb: int) -> dict[str, Any]:
+    def watch(self, fork: _Fork, listeners: list[int], start: float, timeout: float, memory_mb: int) -> dict[str, Any]:
         """Returns when the program has ended or has to."""
         poller = select.poll()
         for descriptor in (self.trainer.fileno(), self.wakeup, *listeners):
             poller.register(descriptor, select.POLLIN)
-        start = time.monotonic()
         next_look = min(_WATCH_SECONDS, timeout)
         exit_code, exceeded, timed_out = None, None, False
         while exit_code is None and not exceeded and not timed_out:
@@ -133,64 +152,55 @@ class _Worker:
                 elif descriptor == self.wakeup:
                     os.read(self.wakeup, 4096)
                 elif events & select.POLLIN:
-                    _guards.answer(self.guards, descriptor, pid, lambda: len(_members(pid)) < self.config.processes)
+                    _guards.answer(self.guards, descriptor, fork.pid, self.config.processes)
                 else:
                     poller.unregister(descriptor)
             seconds = time.monotonic() - start
-            exit_code = _reap(pid)
+            exit_code = _reap(fork.pid)
             if exit_code is None and seconds >= next_look:
                 self.leave_if_orphaned()
                 timed_out = seconds >= timeout
-                exceeded = None if timed_out else self.exceeded(_members(pid), memory_mb)
+                exceeded = None if timed_out else self.exceeded(fork, _usage.members(fork.pid), memory_mb)
                 next_look = min(time.monotonic() - start + _WATCH_SECONDS, timeout)
         if timed_out:  # a moment to write what is still in its buffers
-            os.kill(pid, _program.TIME_IS_UP)
+            os.kill(fork.pid, _program.TIME_IS_UP)
             select.select([self.wakeup], [], [], _FLUSH_SECONDS)
-        elif exceeded := exceeded or self.exceeded([], memory_mb):  # also at the end, or speed would decide the result
+        elif exceeded := exceeded or self.exceeded(fork, [], memory_mb):  # at the end too, or speed would decide
             exit_code = -signal.SIGKILL
         return {"exit_code": exit_code, "timed_out": timed_out, "seconds": seconds, "exceeded": exceeded}
 
-    def exceeded(self, members: list[int], memory_mb: int) -> str | None:
-        """The kernel limits each process and each file. This limits their sums."""
-        if sum(os.fstat(file.fileno()).st_size for file in self.outputs) > self.config.output_mb * MB:
+    def exceeded(self, fork: _Fork, pids: list[int], memory_mb: int) -> str | None:
+        if sum(map(_size, fork.outputs)) > self.config.output_mb * _MB:
             return "output"
-        if _scratch.is_larger(self.scratch, self.config.disk_mb * MB - _unlinked_bytes(members)):
+        if _scratch.is_larger(fork.scratch, self.config.disk_mb * _MB - _usage.unlinked_bytes(pids)):
             return "disk"
-        if "processes" in self.guards.missing and len(members) > self.config.processes:
+        if "processes" in self.guards.missing and len(pids) > self.config.processes:
             return "process"
-        if _total(members, lambda process: process.num_threads()) > _MOST_THREADS:
+        if _usage.threads(pids) > _MOST_THREADS:
             return "thread"
-        limit = memory_mb * MB + (psutil.Process().memory_info().rss if members else 0)
-        # The first sum is quick to read, but counts a page once for every process that shares it.
-        if _total(members, lambda process: process.memory_info().rss) > limit and _total(members, _share) > limit:
+        if _usage.holds_more_memory(pids, self.warm.rss + memory_mb * _MB):
             return "memory"
         return None
 
-    def reply(self, result: dict[str, Any], fetch: list[str]) -> None:
+    def reply(self, fork: _Fork, result: dict[str, Any], fetch: list[str]) -> None:
+        found = [i for i, name in enumerate(fetch) if _scratch.holds_file(fork.scratch, name)]
         with contextlib.ExitStack() as stack:
-            found = [i for i, name in enumerate(fetch) if _scratch.holds_file(self.scratch, name)]
-            files = [stack.enter_context(open(f"{self.scratch}/{fetch[i]}", "rb")) for i in found]
-            sizes = [min(os.fstat(file.fileno()).st_size, self.config.output_mb * MB) for file in self.outputs]
-            sizes += [os.fstat(file.fileno()).st_size for file in files]
-            if sum(sizes[2:]) > self.config.disk_mb * MB:
-                found, files, sizes = [], [], sizes[:2]
-            self.send({"result": result, "found": found, "sizes": sizes})
-            for file, size in zip([*self.outputs, *files], sizes, strict=True):
+            files = [stack.enter_context(open(f"{fork.scratch}/{fetch[i]}", "rb")) for i in found]
+            if sum(map(_size, files)) > self.config.disk_mb * _MB:
+                found, files = [], []
+            sizes = [*(min(_size(file), self.config.output_mb * _MB) for file in fork.outputs), *map(_size, files)]
+            _send(self.trainer, {"result": result, "scratch": fork.scratch, "found": found, "sizes": sizes})
+            for file, size in zip([*fork.outputs, *files], sizes, strict=True):
                 if size and self.trainer.sendfile(file, 0, size) != size:
                     raise OSError("a file shrank while it was sent")
 
 
-def _warm_up() -> list[Callable[[], object]]:
-    """Finishes what the preloaded libraries put off. Returns what reseeds their random generators in a fork."""
-    if sympy := sys.modules.get("sympy"):  # the first simplification imports dozens of modules
-        sympy.simplify(sympy.sin(sympy.Dummy()) + 1)
-    seeders: list[Callable[[], object]] = [item.seed for item in gc.get_objects() if type(item) is random.Random]
-    if "numpy" in sys.modules:
-        seeders.append(importlib.import_module("numpy.random").seed)
-    atexit._clear()
-    sys.stdout.flush()
-    gc.collect()
-    return seeders
+def _send(trainer: socket.socket, message: dict) -> None:
+    trainer.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
 
 
 def _reap(pid: int) -> int | None:
@@ -207,34 +217,3 @@ def _kill_group(group: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-group, 0)
-
-
-def _members(group: int) -> list[int]:
-    members = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError):
-            if os.getpgid(pid) == group:
-                members.append(pid)
-    return members
-
-
-def _total(members: list[int], measure: Callable[[psutil.Process], int]) -> int:
-    total = 0
-    for pid in members:
-        with contextlib.suppress(psutil.Error):  # it has just ended
-            total += measure(psutil.Process(pid))
-    return total
-
-
-def _share(process: psutil.Process) -> int:
-    return process.memory_full_info().pss if sys.platform == "linux" else process.memory_info().rss
-
-
-def _unlinked_bytes(members: list[int]) -> int:
-    """Open temporary files take space, but are in no folder."""
-    sizes = {}
-    for path in (path for pid in members for path in glob.glob(f"/proc/{pid}/fd/*")):
-        with contextlib.suppress(OSError):
-            if (status := os.stat(path)).st_nlink == 0:
-                sizes[status.st_ino] = status.st_size
-    return sum(sizes.values())
