@@ -20,6 +20,10 @@ class Call:
     files: dict[str, bytes] = field(default_factory=dict)  # put in the scratch folder before the run
     fetch: list[str] = field(default_factory=list)  # read from it afterwards
 
+    def __post_init__(self) -> None:
+        # JSON can spell a lone surrogate, which no file can hold.
+        self.code, self.stdin = (text.encode(errors="replace").decode() for text in (self.code, self.stdin))
+
 
 @dataclass
 class Result:

@@ -95,7 +95,7 @@ def prepare(readable: list[str]) -> Guards:
     except (ImportError, RuntimeError, OSError):
         guards.program = b""
         guards.missing |= dict.fromkeys(("network", "signals", "processes"), "needs seccomp, libseccomp and pyseccomp")
-        guards.missing.setdefault("files", "their modes and times need seccomp too")
+        guards.missing.setdefault("files", "so do the modes and times of files")
     return guards
 
 

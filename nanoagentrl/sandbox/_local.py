@@ -50,6 +50,7 @@ class Local:
         except BaseException as error:  # cancellation too: stopping the worker stops its program
             last_words = worker.stop() if worker else ""
             if isinstance(error, OSError | EOFError):
+                await self.close()  # the idle ones may have gone the same way, and would each use up a retry
                 reason = last_words or f"{type(error).__name__}: {error}"
                 raise SandboxError(f"a worker stopped ({reason}). Try `python sandbox.py check`.") from error
             raise
@@ -69,7 +70,7 @@ class Local:
             self._idle.pop().stop()
 
     def _note_missing(self, missing: dict[str, str]) -> None:
-        lacks = "The sandbox cannot guard " + ", ".join(f"{guard} ({why})" for guard, why in missing.items())
+        lacks = f"The sandbox cannot guard {', '.join(missing)} ({'; '.join(dict.fromkeys(missing.values()))})"
         if missing and self._config.strict:
             raise UserError(f"{lacks}. Use a machine that can, or set sandbox.strict=false.")
         if missing and not self._missing:

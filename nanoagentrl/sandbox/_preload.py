@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib
 import mmap
+import os
 import random
 import sys
 import types
@@ -14,7 +15,7 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.sandbox._guards import libc
 
 
-def preload(names: list[str]) -> list[Callable[[], object]]:
+def preload(names: list[str], processes: int) -> list[Callable[[], object]]:
     """Returns the functions that reseed the libraries' random generators, for each fork to call."""
     for name in names:
         try:
@@ -24,6 +25,8 @@ def preload(names: list[str]) -> list[Callable[[], object]]:
     if sympy := sys.modules.get("sympy"):  # their first use imports dozens of modules
         x = sympy.Dummy()
         sympy.solve(sympy.integrate(sympy.simplify(x + 1), x), x)
+    cores = max(1, min(os.cpu_count() or 1, processes // 2))  # a pool of the default size must fit the limit
+    vars(os).update({name: lambda: cores for name in ("cpu_count", "process_cpu_count") if hasattr(os, name)})
     if sys.platform == "linux":
         _keep_multiprocessing_out_of_shm()
     seeders: list[Callable[[], object]] = [item.seed for item in gc.get_objects() if type(item) is random.Random]

@@ -20,6 +20,7 @@ from nanoagentrl.sandbox._call import Call
 from nanoagentrl.sandbox._interpreter import FILENAME, interpret
 
 TIME_IS_UP = signal.SIGXCPU
+_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def confine(folder: str, guards: _guards.Guards) -> tuple[list[int], int | None]:
@@ -34,7 +35,7 @@ def confine(folder: str, guards: _guards.Guards) -> tuple[list[int], int | None]
     scratch = os.environ["HOME"] = os.environ["TMPDIR"] = tempfile.tempdir = f"{folder}/scratch"
     os.chdir(scratch)
     sys.path.insert(0, scratch)
-    streams = [os.open("../stdin", os.O_RDWR | os.O_CREAT, 0o600)]
+    streams = [os.open("../stdin", os.O_RDONLY)]
     streams += [os.open(name, os.O_WRONLY | os.O_APPEND) for name in ("../stdout", "../stderr")]
     return streams, _guards.apply(guards, readable=["../stdin"], writable=[".", "../stdout", "../stderr"])
 
@@ -44,10 +45,9 @@ def receive(trainer: socket.socket, stdin: int) -> Call:
     with trainer.makefile("rb") as stream:
         call = pickle.load(stream)
     trainer.sendall(json.dumps({"group": os.getpid()}).encode() + b"\n")
-    with open(stdin, "wb", closefd=False) as file:
-        file.write(call.stdin.encode(errors="replace"))
-        file.seek(0)
-    for name, content in {**call.files, FILENAME: call.code.encode(errors="replace")}.items():
+    with open(stdin, "wb") as file:
+        file.write(call.stdin.encode())
+    for name, content in {**call.files, FILENAME: call.code.encode()}.items():
         if parent := os.path.dirname(name):
             os.makedirs(parent, exist_ok=True)
         with open(name, "wb") as file:
@@ -74,15 +74,19 @@ def run(call: Call) -> NoReturn:
         code = interpret(call.code, call.interactive)
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        for item in gc.get_objects():  # only the program's own: the worker's are frozen
-            if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-                with contextlib.suppress(OSError, ValueError):
-                    item.flush()
         _flush()
+        _flush_unclosed_files()
         del sys.modules["__main__"]
         gc.collect()  # runs __del__ methods
     finally:
         _flush_and_exit(code)
+
+
+def _flush_unclosed_files() -> None:
+    for item in gc.get_objects():  # only the program's own: the worker's are frozen
+        if issubclass(type(item), _BUFFERED_FILES):
+            with contextlib.suppress(OSError, ValueError):
+                item.flush()
 
 
 def _flush() -> None:

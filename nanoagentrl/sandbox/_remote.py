@@ -32,8 +32,8 @@ class Remote:
         code = f"{self._interpreter}\nsys.exit(interpret({call.code!r}, True))" if call.interactive else call.code
         request = {
             "language": "python",
-            "code": code.encode(errors="replace").decode(),
-            "stdin": call.stdin.encode(errors="replace").decode(),
+            "code": code,
+            "stdin": call.stdin,
             "run_timeout": call.timeout,
             "memory_limit_MB": call.memory_mb,
         }

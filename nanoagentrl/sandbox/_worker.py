@@ -70,7 +70,7 @@ class _Worker:
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self.guards = _guards.prepare(config.readable)
-        self.seeders = preload(config.preload)
+        self.seeders = preload(config.preload, config.processes)
         self.warm = psutil.Process().memory_info()
 
     def serve(self) -> None:
@@ -107,12 +107,16 @@ class _Worker:
 
     def become_program(self, folder: str, worker: socket.socket) -> NoReturn:
         try:
+            stdin = os.open(f"{folder}/stdin", os.O_WRONLY | os.O_CREAT, 0o600)
             streams, listener = _program.confine(folder, self.guards)
             for seed in self.seeders:
                 seed()
-            call = _program.receive(self.trainer, stdin=streams[0])
+            call = _program.receive(self.trainer, stdin)
             # Until this message a failure is the sandbox's, and from then on the program's.
-            socket.send_fds(worker, [b"+"], [] if listener is None else [listener])
+            if listener is None:
+                worker.send(b"+")
+            else:
+                socket.send_fds(worker, [b"+"], [listener])
             worker.sendall(pickle.dumps((call.timeout, call.memory_mb, call.fetch)))
             file_mb = max(self.config.disk_mb, self.config.output_mb)
             _program.limit(streams, file_mb * _MB, self.warm.vms + call.memory_mb * _MB)
