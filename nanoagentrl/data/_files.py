@@ -12,6 +12,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -25,9 +26,10 @@ _HELP = (
 )
 
 
+@lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
-    """The form in which column names are compared: `Final Answer`, `finalAnswer` and `final_answer` are the same."""
-    return re.sub(r"[\s_-]", "", name.lower())
+    """The form in which column names are compared: `Final Answer` and `finalAnswer` are `final_answer`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
 def decoded(value: Any) -> Any:
@@ -71,7 +73,7 @@ def read_rows(source: str, limit: int | None, known: Collection[str]) -> Iterato
         raise UserError(f"{source} is not UTF-8 text ({error}). Save it again with the encoding UTF-8.") from error
     except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
         raise UserError(
-            f"cannot read {source}: {error}. Check that it is complete and named for its format."
+            f"{source}: cannot read it: {error}. Check that it is complete and named for its format."
         ) from error
     if index < 0:
         raise UserError(f"{source} has no rows. Check that it is the file you meant.")
@@ -167,7 +169,7 @@ def _json(file: TextIO, path: Path) -> Iterator[Any]:
             value = json.loads(text if whole else text.rstrip())
         except json.JSONDecodeError as error:
             raise UserError(
-                f"{path}, line {number + error.lineno}: not valid JSON ({error.msg}: column {error.colno}). "
+                f"{path}, line {number + error.lineno}: not valid JSON at {text[error.pos :][:20]!r} ({error.msg}). "
                 "The file must hold one object on each line, or one list of objects."
             ) from error
         if isinstance(value, dict) and isinstance(value.get("data"), list) and len(value) <= 2:

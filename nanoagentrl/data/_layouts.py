@@ -12,15 +12,15 @@ from nanoagentrl.data._files import Row, column_name, decoded
 from nanoagentrl.data._tests import read_tests, unpacked
 from nanoagentrl.data.config import ProblemsConfig
 from nanoagentrl.errors import UserError
-from nanoagentrl.graders._answers import last_box
+from nanoagentrl.graders._answers import final_answer, last_box
 
 # The usual columns for each role, best first, spelled as `column_name` leaves them.
 COLUMNS = {
-    "question": "question problem questioncontent query prompt messages text description content input".split(),
-    "answer": "finalanswer answer answers goldenanswers groundtruth expectedanswer correctanswer answerkey "
-    "answerindex gt target label solution".split(),
-    "choices": ["choices", "options"],
-    "tests": ["inputoutput", "testlist", "tests", "testcases", "test"],
+    "question": "question problem question_content query prompt messages text description content input",
+    "answer": "final_answer answer answers golden_answers ground_truth expected_answer correct_answer answer_key "
+    "answer_index gt target label solution",
+    "choices": "choices options",
+    "tests": "input_output test_list tests test_cases test",
 }
 
 
@@ -32,11 +32,11 @@ class Task(NamedTuple):
 
 def read_task(row: Row, config: ProblemsConfig) -> tuple[str, Task]:
     """The name of the row's layout, and what the row asks."""
-    if "promptmessages" in row:
+    if "nanoagentrl_version" in row:
         return "curated", _curated(row)
     row = {**row, **{role: _column(row, role, config) for role in COLUMNS}}
     if config.kind == "custom":
-        return "custom", Task(row["question"], _verl_truth(row) if "rewardmodel" in row else row["answer"], "custom")
+        return "custom", Task(row["question"], _verl_truth(row) if "reward_model" in row else row["answer"], "custom")
     # A column named by the user outranks the layouts that would not read it.
     named = set(config.columns) - {"question"}
     for name, columns, read in _LAYOUTS:
@@ -52,7 +52,7 @@ def read_task(row: Row, config: ProblemsConfig) -> tuple[str, Task]:
 
 
 def _column(row: Row, role: str, config: ProblemsConfig) -> Any:
-    names = [column_name(config.columns[role])] if role in config.columns else COLUMNS[role]
+    names = [column_name(config.columns[role])] if role in config.columns else COLUMNS[role].split()
     values = [row[name] for name in names if name in row]
     if role == "question":  # a ready prompt is better than the bare question beside it
         chats = [v for v in map(decoded, values) if isinstance(v, list) and v and isinstance(v[0], dict)]
@@ -66,13 +66,13 @@ def _column(row: Row, role: str, config: ProblemsConfig) -> Any:
 
 
 def _curated(row: Row) -> Task:
-    if row.get("version") != 1 or "kind" not in row:
+    if row["nanoagentrl_version"] != 1 or not {"prompt", "kind"} <= set(row):
         raise UserError("this is not a version 1 row of `curate.py select`. Select again, or upgrade nanoagentrl.")
-    return Task(decoded(row["promptmessages"]), row.get("truth"), row["kind"])
+    return Task(row["prompt"], row.get("truth"), row["kind"])
 
 
 def _verl_truth(row: Row) -> Any:
-    reward = decoded(row["rewardmodel"])
+    reward = decoded(row["reward_model"])
     return reward.get("ground_truth") if isinstance(reward, dict) else None
 
 
@@ -81,7 +81,7 @@ def _verl(row: Row, kind: str) -> Task:
     fields = decoded(truth)
     if isinstance(fields, dict) and "target" in fields:
         return _answer({**row, "answer": fields["target"]}, "short" if kind == "auto" else kind)
-    labels = f"{row.get('ability')} {row.get('datasource')}".lower()
+    labels = f"{row.get('ability')} {row.get('data_source')}".lower()
     if kind == "code" or (isinstance(fields, dict) and fields) or ("code" in labels and "math" not in labels):
         return _code({**row, "tests": truth}, kind)
     return _answer({**row, "answer": truth}, kind)
@@ -90,8 +90,8 @@ def _verl(row: Row, kind: str) -> Task:
 def _code(row: Row, kind: str, setup: str = "") -> Task:
     metadata = decoded(row.get("metadata"))
     fn_name = metadata.get("func_name") if isinstance(metadata, dict) else None
-    tests = read_tests(row["tests"], fn_name, row.get("entrypoint"), setup)
-    prompt, starter = row["question"], row.get("startercode", "").strip("\n")
+    tests = read_tests(row["tests"], fn_name, row.get("entry_point"), setup)
+    prompt, starter = row["question"], row.get("starter_code", "").strip("\n")
     if isinstance(prompt, str):  # the model cannot guess how it will be called
         if "inputs" in tests and not tests["fn_name"]:
             if not re.search("stdin|standard input", prompt, re.IGNORECASE):
@@ -107,7 +107,7 @@ def _code(row: Row, kind: str, setup: str = "") -> Task:
 
 
 def _livecodebench(row: Row, kind: str) -> Task:
-    public, private = unpacked(row["publictestcases"]), unpacked(row["privatetestcases"])
+    public, private = unpacked(row["public_test_cases"]), unpacked(row["private_test_cases"])
     if not (isinstance(public, list) and isinstance(private, list)):
         raise UserError("public_test_cases and private_test_cases must each hold a list of tests.")
     return _code({**row, "tests": public + private}, kind)
@@ -115,7 +115,7 @@ def _livecodebench(row: Row, kind: str) -> Task:
 
 def _humaneval(row: Row, kind: str) -> Task:
     """`prompt` is code that the solution relies on: a stub in HumanEval, imports in LeetCodeDataset."""
-    question = row.get("problemdescription") or row["question"]
+    question = row.get("problem_description") or row["question"]
     if question == row["prompt"].strip("\n"):
         question = f"Complete this function:\n```python\n{question}\n```"
     return _code({**row, "question": question}, kind, setup=row["prompt"])
@@ -123,15 +123,15 @@ def _humaneval(row: Row, kind: str) -> Task:
 
 def _mbpp(row: Row, kind: str) -> Task:
     """Its setup code builds objects of the solution's classes, so it runs with the asserts."""
-    tests = decoded(row["testlist"])
+    tests = decoded(row["tests"])
     if isinstance(tests, list):
-        tests = [*row.get("testimports", []), *filter(None, [row.get("testsetupcode")]), *tests]
+        tests = [*decoded(row.get("test_imports", [])), *filter(None, [row.get("test_setup_code")]), *tests]
     return _code({**row, "tests": tests}, kind)
 
 
 def _gpqa(row: Row, kind: str) -> Task:
-    right = _text(row["correctanswer"])
-    choices = [right, *(_text(row.get(f"incorrectanswer{number}")) for number in (1, 2, 3))]
+    right = _text(row["correct_answer"])
+    choices = [right, *(_text(row.get(f"incorrect_answer_{number}")) for number in (1, 2, 3))]
     random.Random(row["question"]).shuffle(choices)  # the same order in every run
     return _choice({**row, "choices": choices, "answer": choices.index(right)}, kind)
 
@@ -175,6 +175,8 @@ def _answer(row: Row, kind: str) -> Task:
         answer = listed["text"]
     elif isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
         answer = listed  # ["5"] is a list of answers, but the text [1, 2] is an interval
+    elif isinstance(answer, list) and answer:  # numbers in a list are the parts of one answer
+        answer = f"[{', '.join(map(_text, answer))}]" if len(answer) > 1 else answer[0]
     references = [_final(_text(item)) for item in (answer if isinstance(answer, list) and answer else [answer])]
     if kind in ("auto", "code"):
         kind = _guess_kind(row, references)
@@ -182,9 +184,7 @@ def _answer(row: Row, kind: str) -> Task:
         if not (letter := _LETTER.fullmatch(references[0])):
             raise UserError(f"problems.kind is choice, but the answer {references[0]!r:.60} is not a capital letter.")
         return Task(prompt, letter[1], kind)
-    if kind == "math":  # the parts of one answer, as in OlympiadBench: taking any one of them would reward half
-        return Task(prompt, ", ".join(references), kind)
-    return Task(prompt, references, kind)
+    return Task(prompt, references[0] if kind == "math" and len(references) == 1 else references, kind)
 
 
 _LETTER = re.compile(r"(?:\\text\w*\{)?\(?([A-J])\)?\}?")
@@ -199,21 +199,19 @@ def _guess_kind(row: Row, references: list[str]) -> str:
     ability = str(row.get("ability")).lower()
     if ability == "math":
         return "math"
-    if ability in ("qa", "fact-reasoning") or "goldenanswers" in row or "supportingfacts" in row:
+    if ability in ("qa", "fact-reasoning") or "golden_answers" in row or "supporting_facts" in row:
         return "short"
-    worded = any(_WORDS.search(r) and not re.search(r"[\\^=]", r) and not _QUANTITY.fullmatch(r) for r in references)
-    return "short" if worded else "math"
+    plain = [reference for reference in references if not re.search(r"[\\^=]", reference)]
+    if plain and isinstance(row["answer"], list) and isinstance(row["answer"][0], str) and "final_answer" not in row:
+        return "short"  # question-answering sets list their answers, years and counts included
+    return "short" if any(_WORDS.search(text) and not _QUANTITY.fullmatch(text) for text in plain) else "math"
 
 
 def _final(answer: str) -> str:
     """The answer itself, where the column holds a worked solution."""
     if marked := re.search(r"(?:^|\s)#### *(.+)\Z", answer):
         return re.sub(r"(?<=\d),(?=\d{3}\b)", "", marked[1])
-    if boxed := last_box(answer):
-        return boxed
-    if len(answer) > 1000:
-        raise UserError("the answer is a long text with no \\boxed{} or ####. Name the right problems.columns.answer.")
-    return answer
+    return last_box(answer) or ("\n" in answer and final_answer(answer)) or answer
 
 
 def _text(value: Any) -> str:
@@ -226,12 +224,12 @@ def _text(value: Any) -> str:
 
 # A row has the first layout whose columns it has. A role in COLUMNS stands for any of its names.
 _LAYOUTS: list[tuple[str, tuple[str, ...], Callable[[Row, str], Task]]] = [
-    ("verl", ("rewardmodel",), _verl),
-    ("livecodebench", ("publictestcases", "privatetestcases"), _livecodebench),
-    ("humaneval", ("prompt", "entrypoint", "test"), _humaneval),
-    ("mbpp", ("testlist",), _mbpp),
+    ("verl", ("reward_model",), _verl),
+    ("livecodebench", ("public_test_cases", "private_test_cases"), _livecodebench),
+    ("humaneval", ("prompt", "entry_point", "test"), _humaneval),
+    ("mbpp", ("test_list",), _mbpp),
     ("tests", ("tests",), _code),
-    ("gpqa", ("correctanswer", "incorrectanswer1"), _gpqa),
+    ("gpqa", ("correct_answer", "incorrect_answer_1"), _gpqa),
     ("choices", ("choices", "answer"), _choice),
     ("lettered choices", ("a", "b", "c", "answer"), _lettered),
     ("question and answer", ("answer",), _answer),

@@ -8,18 +8,19 @@
 
 import ast
 import base64
-import io
 import json
-import pickle
+import pickletools
 import re
 import warnings
 import zlib
-from typing import Any, NoReturn
+from typing import Any
 
 from nanoagentrl.data._files import decoded
 from nanoagentrl.errors import UserError
+from nanoagentrl.graders._code import call_case
 
 _MAX_UNPACKED_BYTES = 2**29
+_TEXT_OPCODES = re.compile(r"PROTO|FRAME|STOP|MEMOIZE|BINPUT|EMPTY_DICT|SETITEM|(SHORT_)?BINUNICODE8?")
 
 
 def read_tests(value: Any, fn_name: str | None = None, entry_point: str | None = None, setup: str = "") -> dict:
@@ -32,6 +33,10 @@ def read_tests(value: Any, fn_name: str | None = None, entry_point: str | None =
                 setup = value.get("import_prefix") or setup
                 return read_tests(value[key], fn_name, value.get("entry_point") or entry_point, setup)
     if isinstance(value, list) and all(isinstance(case, dict) and {"input", "output"} <= set(case) for case in value):
+        if value and value[0].get("testtype") == "functional":
+            fn_name = fn_name or value[0].get("metadata", {}).get("func_name")
+            if not fn_name:
+                raise UserError("the tests call a function, but `metadata` has no func_name. Add it.")
         return _cases([case["input"] for case in value], [case["output"] for case in value], fn_name)
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "\n".join(value)
@@ -45,10 +50,12 @@ def _cases(inputs: Any, outputs: Any, fn_name: str | None) -> dict:
         raise UserError("the tests need at least one input, and as many outputs as inputs.")
     if not fn_name:
         inputs, outputs = [_stream(text) for text in inputs], [_stream(text) for text in outputs]
-    elif not all(
-        isinstance(i, list) or (isinstance(i, str) and isinstance(o, str)) for i, o in zip(inputs, outputs, strict=True)
-    ):
-        raise UserError(f"a test of {fn_name} needs a list of arguments, or JSON text for both input and output.")
+    else:
+        for given, wanted in zip(inputs, outputs, strict=True):
+            try:
+                call_case(given, wanted)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise UserError(f"a test of {fn_name} needs a list of arguments or lines of JSON: {error}.") from error
     return {"inputs": inputs, "outputs": outputs, "fn_name": fn_name or None}
 
 
@@ -76,11 +83,14 @@ def _asserts(code: str, entry_point: str | None, setup: str) -> dict:
     return {"setup": setup, "asserts": code, "entry_point": entry_point}
 
 
-class _DataUnpickler(pickle.Unpickler):
-    """A pickle can run code only through a class or function that it names, so it may name none."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise UserError(f"the pickled tests refer to {module}.{name}, which could run code. Store them as JSON.")
+def _pickled_text(data: bytes) -> str:
+    """The last string in a pickle. It is scanned and never loaded, because loading a pickle can run code."""
+    text = ""
+    for opcode, argument, _ in pickletools.genops(data):
+        if not _TEXT_OPCODES.fullmatch(opcode.name):
+            raise UserError(f"the pickled tests hold more than text ({opcode.name}), which is unsafe. Use JSON.")
+        text = argument if isinstance(argument, str) else text
+    return text
 
 
 def unpacked(value: Any) -> Any:
@@ -92,6 +102,6 @@ def unpacked(value: Any) -> Any:
         data = inflater.decompress(base64.b64decode(value), _MAX_UNPACKED_BYTES)
         if not inflater.eof:
             raise UserError(f"the packed tests are cut short, or unpack to over {_MAX_UNPACKED_BYTES:,} bytes.")
-        return json.loads(data) if data.startswith((b"[", b"{")) else decoded(_DataUnpickler(io.BytesIO(data)).load())
-    except (ValueError, EOFError, zlib.error, pickle.UnpicklingError) as error:
+        return json.loads(data if data.startswith((b"[", b"{")) else _pickled_text(data))
+    except (ValueError, zlib.error) as error:
         raise UserError(f"cannot unpack the tests: {error}. Download the file again.") from error

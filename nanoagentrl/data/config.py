@@ -17,7 +17,7 @@ class ProblemsConfig:
     )
     kind: str = option(
         "auto",
-        "The kind of task. auto decides for each row; custom leaves prompt and answer as they are, for grader.function.",
+        "The kind of task. auto decides for each row; custom keeps prompt and answer as they are, for grader.function.",
         choices=("auto", "math", "choice", "short", "code", "custom"),
     )
     math_template: str = option(

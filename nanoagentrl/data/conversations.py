@@ -1,9 +1,9 @@
 """Conversations for SFT, from OpenAI messages or ShareGPT, in the one form that chat templates take."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
+from nanoagentrl.console import notice
 from nanoagentrl.data._files import Row, decoded, read_rows, source_names
 from nanoagentrl.errors import UserError
 
@@ -45,12 +45,12 @@ def load_conversations(sources: list[str], limit: int | None = None) -> list[Con
         if len(conversations) == before:
             raise UserError(f"{source} has no conversation to train on. {' '.join(reasons)}")
         for reason in reasons:
-            print(f"{source}: dropped {reason}", file=sys.stderr)
+            notice(f"{source}: dropped {reason}")
     return conversations
 
 
 def _dialogue(row: Row) -> list[dict]:
-    if row.get("nanoagentrlversion", 1) != 1:
+    if row.get("nanoagentrl_version", 1) != 1:
         raise UserError("it was written by a later nanoagentrl. Upgrade.")
     column = next((column for column in _COLUMNS if column in row), None)
     if column is None:
@@ -79,7 +79,7 @@ def _messages(value: Any) -> list[dict]:
 
 
 def _message(turn: Any) -> dict:
-    speaker = str(turn.get("role") or turn.get("from")).lower() if isinstance(turn, dict) else None
+    speaker = str(turn.get("role") or turn.get("from")).strip().lower() if isinstance(turn, dict) else None
     if speaker not in _ROLES:
         raise UserError(f"a message has the role {speaker!r}, which is not one of: {', '.join(_ROLES)}.")
     if not {"content", "value", "tool_calls", "function_call"} & set(turn):
@@ -90,6 +90,8 @@ def _message(turn: Any) -> dict:
     if speaker == "function_call":
         content, calls = "", content
     message: dict[str, Any] = {"role": _ROLES[speaker], "content": _content(content)}
+    if message["role"] == "user" and not message["content"].strip():
+        raise UserError("a user message is empty.")
     if reasoning := turn.get("reasoning_content") or turn.get("reasoning"):
         message["reasoning_content"] = _content(reasoning)
     if calls := decoded(calls):

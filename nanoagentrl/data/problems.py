@@ -2,11 +2,11 @@
 
 import random
 import re
-import sys
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from nanoagentrl.console import notice
 from nanoagentrl.data._files import Row, column_name, read_rows, source_names
 from nanoagentrl.data._layouts import COLUMNS, read_task
 from nanoagentrl.data.config import ProblemsConfig
@@ -28,7 +28,7 @@ class Problem:
     kind: str  # math, choice, short, code or custom
     layout: str
     messages: list[dict]  # the prompt
-    truth: Any  # math: text; choice: a letter; short: a list of texts; code: the tests; custom: as in the file
+    truth: Any  # a text, a letter, a list of accepted texts, or the tests; for custom, as in the file
     id: str | None = None
 
 
@@ -50,10 +50,9 @@ def load_problems(sources: list[str], config: ProblemsConfig, limit: int | None 
 
 
 def _load(source: str, name: str, config: ProblemsConfig, limit: int | None) -> list[Problem]:
-    known = {column for columns in COLUMNS.values() for column in columns} | set(
-        map(column_name, config.columns.values())
-    )
-    problems, bad, duplicates = [], [], []
+    known = {*" ".join(COLUMNS.values()).split(), *map(column_name, config.columns.values())}
+    problems: list[Problem] = []
+    bad, duplicates = [], []
     first_seen: dict[tuple[str, ...], int] = {}
     for index, row in enumerate(read_rows(source, limit, known)):
         try:
@@ -72,12 +71,21 @@ def _load(source: str, name: str, config: ProblemsConfig, limit: int | None) -> 
     if not problems:
         raise UserError(f"{source} has no usable row. The first is {bad[0]}")
     if bad:
-        print(f"{source}: dropped {len(bad)} bad rows. The first is {bad[0]}", file=sys.stderr)
+        notice(f"{source}: dropped {len(bad)} bad rows. The first is {bad[0]}")
     if duplicates:
         fate = "They are dropped" if config.drop_duplicates else "problems.drop_duplicates=true drops them"
         example = "row {} repeats row {}".format(*duplicates[0])
-        print(f"{source}: {len(duplicates)} duplicate prompts ({example}). {fate}.", file=sys.stderr)
+        notice(f"{source}: {len(duplicates)} duplicate prompts ({example}). {fate}.")
+    if wordy := [p.index for p in problems if p.kind in ("math", "short") and _shortest(p.truth) > 200]:
+        notice(
+            f"{source}: {len(wordy)} answers are too long for a model to match (the first is in row {wordy[0]}). "
+            "If they are worked solutions, name the right column with problems.columns.answer."
+        )
     return problems
+
+
+def _shortest(truth: str | list[str]) -> int:
+    return len(truth) if isinstance(truth, str) else min(map(len, truth))
 
 
 def _problem(row: Row, source: str, index: int, config: ProblemsConfig) -> Problem:
@@ -88,7 +96,7 @@ def _problem(row: Row, source: str, index: int, config: ProblemsConfig) -> Probl
     if layout != "curated" and not any(_has_instruction(message["content"], kind) for message in messages[:-1]):
         messages[-1]["content"] = render_prompt(messages[-1]["content"], kind, config)
     identifier = next(
-        (str(row[key]) for key in ("questionid", "taskid", "problemid", "uniqueid", "id") if key in row), None
+        (str(row[key]) for key in ("question_id", "task_id", "problem_id", "unique_id", "id") if key in row), None
     )
     return Problem(source, index, kind, layout, messages, truth, identifier)
 

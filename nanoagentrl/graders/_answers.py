@@ -17,7 +17,8 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf|tt)?\s*\{([^{}]*)\}")
 
 def _boxes(text: str) -> list[tuple[int, str]]:
     """Where each closed box starts, and what it holds. One pass, as a broken model may open thousands."""
-    spans, opened = [], []
+    spans = []
+    opened: list[re.Match] = []
     for token in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[\\{}]|[{}]", text):
         if token[0] == "}" and opened:
             if (opening := opened.pop())[0] != "{":
@@ -57,6 +58,7 @@ def final_answer(text: str) -> str | None:
         answer = stated[1] or (stated[2] if "\n" not in text else "")
     else:
         return None
+    answer = answer.partition("</answer>")[0]
     return answer.strip().removesuffix(".").removeprefix("**").removesuffix("**").strip() or None
 
 
@@ -64,7 +66,7 @@ def choice_letter(answer: str) -> str | None:
     """B from `B`, `(b)`, `\\text{B}` or `B. Paris`. None from `A or B`, `(A), (B)` or `A cat`."""
     plain = re.sub(r"\\[ ,;()\[\]]|[$*{}]", " ", _TEXT_COMMAND.sub(r"\1", answer)).strip()
     match = re.fullmatch(r"(?i:option |choice )?\(?([A-Za-z])(?:\s*[.):]+(.*))?", plain, re.DOTALL)
-    if not match or re.search(r"(?:^|[,;/]|\bor|\band)\s*\(?[A-J](?:\)|[.:] )|^\W*(?:or|and) [A-J]\b", match[2] or ""):
+    if not match or re.match(r"\s*(?:,|or|and)\s*\(?[A-J]\b", match[2] or ""):
         return None
     return match[1].upper()
 

@@ -42,20 +42,13 @@ def last_program(text: str) -> str | None:
 async def run_tests(program: str, truth: dict, sandbox: "Sandbox", config: GraderConfig) -> list[bool | None]:
     """Whether each test passed (None: it timed out), or nothing if the program is not valid Python."""
     with warnings.catch_warnings(action="ignore"):  # invalid escapes, which are not the user's to fix
-        stub = truth.get("setup", "")
-        if program[0].isspace():  # the body of HumanEval's stub, or a block indented as a whole
-            program = (
-                f"{stub}\n{program}"
-                if stub and f"def {truth['entry_point']}(" not in program
-                else textwrap.dedent(program)
-            )
+        program = _completed(program, truth)
         try:
             ast.parse(program)
         except _UNREADABLE:
             return []
-        tests = _assert_tests(program, truth) if "asserts" in truth else _case_tests(program, truth)
-        if "asserts" in truth:
-            tests = iter(list(tests))
+        # Cases can be megabytes each, so they are prepared only when their turn comes.
+        tests = list(_assert_tests(program, truth)) if "asserts" in truth else _case_tests(program, truth)
 
     async def run(test: _Test) -> bool | None:
         code = f"{_HARNESS}\n{test.call}"
@@ -78,6 +71,15 @@ async def run_tests(program: str, truth: dict, sandbox: "Sandbox", config: Grade
     return results
 
 
+def _completed(program: str, truth: dict) -> str:
+    """Indented code is the body of HumanEval's stub, or a block that is indented as a whole."""
+    if program.lstrip("\r\n").startswith((" ", "\t")):
+        header = f"def {truth.get('entry_point')}("
+        is_body = header in truth.get("setup", "") and header not in program
+        return f"{truth['setup']}\n{program}" if is_body else textwrap.dedent(program)
+    return program
+
+
 def _case_tests(program: str, truth: dict) -> Iterator[_Test]:
     name = truth["fn_name"]
     entry_point = f"Solution().{name}" if re.search(r"^class Solution\b", program, re.MULTILINE) else name
@@ -85,14 +87,18 @@ def _case_tests(program: str, truth: dict) -> Iterator[_Test]:
         if not name:
             yield _Test(f"run_script({program!r})", given, wanted)
             continue
-        if isinstance(given, str):  # LiveCodeBench: a line of JSON for each argument
-            arguments, accepted = [json.loads(line) for line in given.split("\n") if line.strip()], [json.loads(wanted)]
-        else:  # APPS and TACO wrap some results in a list, and do not say which
-            arguments, accepted = given, [wanted, *(wanted if isinstance(wanted, list) and len(wanted) == 1 else [])]
+        arguments, accepted = call_case(given, wanted)
         call = (program, "", entry_point, "value = candidate(*json.load(sys.stdin))")
         yield _Test(
             f"run_call(*{call!r}, 'list(value) if type(value) is tuple else value')", json.dumps(arguments), accepted
         )
+
+
+def call_case(given: Any, wanted: Any) -> tuple[list, list]:
+    """The arguments of a call, and the results that pass."""
+    if isinstance(given, list):  # APPS and TACO wrap some results in a list, and do not say which
+        return given, [wanted, *(wanted if isinstance(wanted, list) and len(wanted) == 1 else [])]
+    return [json.loads(line) for line in given.split("\n") if line.strip()], [json.loads(wanted)]
 
 
 def _assert_tests(program: str, truth: dict) -> Iterator[_Test]:
@@ -106,6 +112,8 @@ def _assert_tests(program: str, truth: dict) -> Iterator[_Test]:
     shared, asserts = statements[: len(statements) - count], statements[len(statements) - count :]
     if truth["entry_point"] and asserts:  # check() holds the expected values, and is no longer needed
         shared.remove(check)
+    # HumanEval's `assert True` would be a free share of the score.
+    asserts = [s for s in asserts if not isinstance(getattr(s, "test", None), ast.Constant)]
     for last in asserts or [ast.Pass()]:
         steps = shared
         if literal := _compared_with_literal(last):

@@ -5,18 +5,104 @@ It runs as a script and imports nothing of this package.
 
 import json
 import logging
+import os
+import re
 import signal
 import sys
+from dataclasses import replace
+from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 
-
-def _parsed(answer: str) -> list:
-    return parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig()], parsing_timeout=None)
+# math-verify's own unit removal is off, as it reads 2t as 2 and "5 \text{ or 6}" as 5.
+_LATEX = LatexExtractionConfig(
+    boxed_match_priority=0, normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+)
+_SIGNS = {"\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": r"\times ", "±": r"\pm ", "π": r"\pi ", "∞": r"\infty "}
+_SIGNS |= {"°": r"^\circ", "²": "^2", "³": "^3", "€": "", "£": "", "¥": ""}
+_TEXT = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}"
+_POWERS = {"thousand": 3, "million": 6, "billion": 9}
+# (pattern, replacement), in order.
+_RESPELLINGS: list[tuple[str, Any]] = [
+    (r"\\?\$|\\!|(?<!\\)\\[()\[\]]|\\displaystyle", ""),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"(?<!\\)\\[ ,;:]|\\q?quad|~|\s", " "),
+    (r"\^\{?(?:\\text\{)?(?:st|nd|rd|th)\}*|(?<=\d)(?:st|nd|rd|th)\b", ""),
+    (r"\\(?:text|math)bf\s*\{(.*)\}", r"\1"),
+    (r"\\text\s*\{([^{}]*\d[^{}]*)\}", r" \1 "),
+    (r"^ +|[ .,]+$", ""),
+    (r" *(?:\\*%|(?:\\text\{ *)?percent\}?)$", r"\\%"),
+    (r"√ *(\d+|\w)", r"\\sqrt{\1}"),
+    (r"^-?\d{1,3}(?: \d{3})+$", lambda match: match[0].replace(" ", "")),
+    (r"^(-?\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"^(-?[\d.]+)[eE](?:\+|(-))?0*(\d+)\b", r"\1\\times10^{\2\3}"),
+    (r" *(?:\\text\{ *)?\b(thousand|million|billion)\b *\}?$", lambda match: rf"\times10^{{{_POWERS[match[1]]}}}"),
+]
+# Units that are told apart, by symbol and by the start of their name. Any other unit is ignored.
+_UNITS = {"mm": "millimet", "cm": "centimet", "km": "kilomet", "m": "met", "kg": "kilog", "g": "gram", "s": "sec"}
+_UNITS |= {"min": "minute", "h": "hour", "in": "inch", "ft": "f[eo]+t", "mi": "mile", "am": r"a\.m", "pm": r"p\.m"}
+_WORD = r"(?:[a-z]*[aeiou][a-z]{3,}|[a-z]{2,}s|[ck]m|mm|kg|ft|mph|min|[kM]?(?:Hz|Pa|eV)|kJ|mol|m[Ll]|[AP]M|[ap]\.m)"
+_UNIT = re.compile(
+    rf"(.*?(?:[\d}})]|\\pi) *)((?:{_TEXT}|(?<= ){_WORD}\b|(?<=\d )[mgsJKLNVW]\b|(?<=\d)(?:[ckm]m|kg)\b)"
+    rf"(?:{_TEXT}|\^\{{?-?\d\}}?|/[A-Za-z]+|(?<= )(?:{_WORD}|per|an?|day)\b|\\cdot| )*)"
+)
+_NOT_A_UNIT = re.compile(r"\b(?:or|and|not|least|most|more|less|plus|minus|squared|cubed|\w+illions?|cos|[eix])\b")
+_LABEL = re.compile(r"\(?([A-E])(?:[.:)]| ?\\colon) *(\S.*)")
 
 
 def equivalent(truth: str, answer: str) -> bool:
-    return verify(_parsed(truth), _parsed(answer), timeout_seconds=None)
+    truth, answer = _respelled(truth), _respelled(answer)
+    if (option := _LABEL.fullmatch(truth)) and not _LABEL.fullmatch(answer):  # "C. 7" is answered by C or by 7
+        return _same(option[1], answer) or _same(option[2], answer)
+    return _same(truth, answer)
+
+
+def _respelled(answer: str) -> str:
+    answer = answer.translate(str.maketrans(_SIGNS))
+    for pattern, replacement in _RESPELLINGS:
+        answer = re.sub(pattern, replacement, answer)
+    return answer.strip()
+
+
+def _same(truth: str, answer: str) -> bool:
+    (truth, truth_unit), (answer, answer_unit) = _without_unit(truth), _without_unit(answer)
+    if truth_unit and answer_unit and truth_unit != answer_unit:
+        return False
+    if truth.endswith("%") != answer.endswith("%") and not truth.startswith("0."):  # "What percent?" 12.5 or 12.5%
+        return _verified(truth, answer) or _verified(truth.removesuffix(r"\%"), answer.removesuffix(r"\%"))
+    texts = [re.sub(_TEXT, r"\1", side).strip() for side in (truth, answer)]
+    # As algebra, "east" would equal "seat", 4:30 would equal 2:15, and "1 2" would equal 3.
+    if all(re.fullmatch(r"[^\W\d_]{4,}|\d\d?:[0-5]\d", text) for text in texts):
+        return texts[0].casefold() == texts[1].casefold()
+    if any(re.fullmatch(r"\d+( +\d+)+", text) for text in texts):
+        return texts[0].split() == texts[1].split()
+    if texts[0].replace(" ", "") == texts[1].replace(" ", "") != "":  # even what math-verify cannot parse
+        return True
+    bases = {base for text in texts for base in re.findall(r"^\d+_\{?(\d+)\}?$", text)}
+    return len(bases) < 2 and _verified(truth, answer)
+
+
+def _without_unit(answer: str) -> tuple[str, str | None]:
+    """The value, and the symbol of its unit if that is one of `_UNITS`."""
+    match = _UNIT.fullmatch(answer)
+    if not match or _NOT_A_UNIT.search(unit := re.sub(_TEXT, r"\1", match[2]).strip().lower()):
+        return answer, None
+    known = (symbol for symbol, name in _UNITS.items() if re.match(rf"{symbol}\b|{name}", unit))
+    return match[1].strip(), next(known, None)
+
+
+def _verified(truth: str, answer: str) -> bool:
+    gold, given = (
+        parse(f"\\boxed{{{side}}}", [_LATEX], extraction_mode="first_match", parsing_timeout=None)
+        for side in (truth, answer)
+    )
+    if not verify(gold, given, allow_set_relation_comp=True, timeout_seconds=None):
+        return False
+    try:  # math-verify rounds to six places, which makes all small numbers equal
+        a, b = gold[0].doit().evalf(), given[0].doit().evalf()
+        return not bool(abs(a - b) > 1e-4 * abs(a))
+    except (AttributeError, TypeError, ValueError, ArithmeticError, NotImplementedError):  # they are not numbers
+        return True
 
 
 def _serve(seconds: float) -> None:
@@ -38,4 +124,5 @@ if __name__ == "__main__":
 
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: die with the parent
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    _serve(float(sys.argv[1]))
+    if os.getppid() == int(sys.argv[2]):  # it may have died while SymPy was loading
+        _serve(float(sys.argv[1]))

@@ -2,14 +2,18 @@
 
 import datetime
 import os
+import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 # LiveCodeBench's programs may use these without importing them. `builtins` comes late, to take back pow and open.
-_MODULES = "string re datetime collections heapq bisect copy math random statistics itertools functools operator io sys json builtins typing"
+_MODULES = """string re datetime collections heapq bisect copy math random statistics itertools functools operator io
+sys json builtins typing"""
+_SCALARS = (bool, int, float, complex, str, bytes, range, Decimal, Fraction, re.Match, datetime.date, datetime.datetime)
 _OPERATORS = ["eq", "ne", "lt", "le", "gt", "ge", "sub", "rsub", "abs", "round", "float", "contains"]
 
 
@@ -30,7 +34,7 @@ def run_script(program: str) -> None:
 def _plain(value: Any) -> Any:
     """The value in built-in types, whose comparisons a program cannot redefine."""
     kind = type(value)
-    if kind in (bool, int, float, complex, str, bytes, range, Decimal, Fraction, datetime.date, datetime.datetime):
+    if any(kind is scalar for scalar in _SCALARS):  # `in` would ask the type's metaclass
         return value
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
@@ -39,10 +43,10 @@ def _plain(value: Any) -> Any:
             return container(map(_plain, value))
     if kind.__module__ == "numpy":
         return _plain(value.tolist())
+    if isinstance(value, deque):
+        return deque(map(_plain, value))
     if all(getattr(kind, f"__{name}__", None) is getattr(object, f"__{name}__", None) for name in _OPERATORS):
         return map(_plain, value) if isinstance(value, Iterator) else value  # None, a tree's node, a generator
-    if kind is type(sys.modules["re"].match("", "")):
-        return value
     raise TypeError(f"a result of type {kind.__name__} could claim to equal anything")
 
 
@@ -56,12 +60,14 @@ def run_call(program: str, setup: str, entry_point: str | None, statements: str,
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     solution = _namespace("solution")
     exec(setup, solution)
-    tests = dict(solution)  # a copy, so that the program cannot replace the helpers that its tests use
+    tests = solution | {"__name__": "__main__"}  # a copy, so that the program cannot replace its tests' helpers
     exec(compile(program, "solution.py", "exec"), solution)
     if entry_point:
         tests["candidate"] = tests[entry_point] = _guarded(eval(entry_point, solution))
     else:
-        defined = {name: value for name, value in solution.items() if value is not tests.get(name)}
+        defined = {
+            name: value for name, value in solution.items() if value is not tests.get(name) and name != "__name__"
+        }
         tests |= {name: _guarded(value) if callable(value) else value for name, value in defined.items()}
     exec(statements, tests)
     print(repr(_plain(eval(expression, tests))), file=report, flush=True)

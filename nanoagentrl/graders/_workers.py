@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import signal
 import subprocess
@@ -22,7 +23,8 @@ class MathWorkers:
     """Each thread owns one process, which it starts on first use and again after a timeout."""
 
     def __init__(self, count: int, seconds: float) -> None:
-        self._command = [sys.executable, "-P", str(Path(__file__).with_name("_equivalence.py")), str(seconds)]
+        script = Path(__file__).with_name("_equivalence.py")
+        self._command = [sys.executable, "-P", str(script), str(seconds), str(os.getpid())]
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="math-grader")
         self._processes: dict[int, subprocess.Popen] = {}
 

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from nanoagentrl.data import Problem
     from nanoagentrl.sandbox import Sandbox
 
-__all__ = ["Grade", "Grader", "GraderError"]
-
 
 @dataclass
 class Grade:
@@ -55,8 +53,9 @@ class Grader:
             return await self._grade_code(problem, answer)
         if problem.kind == "short":
             return self._grade_short(problem, answer)
-        equal = answer is not None and await self._equal(problem, problem.truth, answer)
-        return Grade(answer, bool(equal), 1.0 if equal else -1.0, timed_out=equal is None)
+        truths = problem.truth if isinstance(problem.truth, list) else [problem.truth]
+        verdicts = [await self._equal(problem, truth, answer) for truth in truths] if answer else []
+        return Grade(answer, any(verdicts), 1.0 if any(verdicts) else -1.0, timed_out=None in verdicts)
 
     async def same_answer(self, problem: "Problem", a: str, b: str) -> bool:
         """Whether two values of `Grade.answer` are one vote. Programs are the same only if their text is."""

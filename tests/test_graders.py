@@ -1,0 +1,374 @@
+"""Extraction, equivalence, the math workers, programs and a user's own reward."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nanoagentrl.data import Problem
+from nanoagentrl.errors import UserError
+from nanoagentrl.graders import Grade, Grader, GraderConfig, GraderError
+from nanoagentrl.sandbox import Sandbox, SandboxConfig, SandboxError
+
+TOWER = r"\boxed{9^{9^{9^{9}}}}"
+quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox(SandboxConfig(workers=2, preload=[])) as box:
+        yield box
+
+
+@pytest.fixture(scope="module")
+def grader(sandbox):
+    with Grader(GraderConfig(math_workers=1), sandbox) as made:
+        yield made
+
+
+def problem(kind, truth, prompt="Q"):
+    return Problem("set", 0, kind, "", [{"role": "user", "content": prompt}], truth)
+
+
+def grade(grader, kind, truth, text):
+    return asyncio.run(grader.grade(problem(kind, truth), text))
+
+
+def boxed(grader, truth, answer):
+    return grade(grader, "math", truth, f"So $\\boxed{{{answer}}}$.").correct
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        (r"\boxed{4}, no: \boxed{\frac{1}{2}}" + " and so on" * 50, r"\frac{1}{2}"),
+        (r"\boxed{\left\{1\right.}", r"\left\{1\right"),
+        (r"\boxed{4} goes in \boxed{}", "4"),
+        (r"\boxed{4} or rather \boxed{\frac{1", "4"),
+        (r"$\boxed 7$", "7"),
+        ("\\boxed{4}. Wait.\nAnswer: 5", "5"),
+        ("\\boxed{4}\nAnswer: there are four cats.", "4"),
+        ("**Final Answer:** **12**.", "12"),
+        ("Answer:\n\\[\n3x\n\\]", "\\[\n3x"),
+        (r"<answer> The final answer is \[ \boxed{8} \] </answer>", "8"),
+        ("<answer>1</answer> <answer> 2 </answer>", "2"),
+        ("Sum.\n#### 1,200", "1,200"),
+        ("Hence the answer is 3.5.", "3.5"),
+        ("42", "42"),
+        ("#### 1\nWe add 2 and 3", None),
+        ("Maybe the answer is 5.\nLet me check 6", None),
+        ("", None),
+        ("\\boxed{" * 20_000, None),
+    ],
+    ids=range(18),
+)
+def test_the_last_answer_given_is_taken(grader, text, answer):
+    assert grade(grader, "short", ["x"], text).answer == answer
+
+
+SAME = """\
+025 | 25 | \\frac{50}{2} | 25.0 | 25. | x = 25
+\\$15,337.50 | 15337.5 | $15337.50 | 15{,}337.5 \\text{ dollars}
+$\\frac{14}{13}$ | 14/13 | \\dfrac{28}{26} | \\text{14/13} | 1\\frac{1}{13} | 1 1/13
+10,\\!000 | 10000 | 10\\,000 | 1e4 | 10^4 | 10 \\text{ thousand}
+18 | 18 eggs | 18\\text{ eggs per day} | \\textbf{18} | \\(18\\) | 18^{\\text{th}}
+15\\pi\\,cm^{2} | 15\\pi | 15π \\text{ centimeters}^2
+9.8 m/s^2 | 9.8 | 9.8\\,\\mathrm{m/s^2}
+90^\\circ | 90 | 90° | 90 degrees
+92.46\\% | 92.46 | 0.9246 | 92.46 \\text{ percent}
+\\text{Evelyn} | evelyn
+\\text{4:30 p.m.} | 4:30 \\text{ PM}
+52 \\text { or 54} | 54, 52 | \\{52, 54\\} | x=52 \\text{ and } x=54
+C. 7 | 7 | \\text{C} | C. 7
+\\frac{√6}{2} | \\sqrt{3/2} | 1.2247449
+(0,1) | 0<m<1 | \\left( 0, 1 \\right)
+8:15 | \\frac{8}{15}
+p + \\max\\{p, q\\} | p+\\max\\{p,q\\}
+2t | t \\cdot 2
+2310_4 | 2310_{4} | 2310"""
+DIFFERENT = """\
+5 | 6 | -5 | 5, 6 | 5 or 6 | 5\\text{ or 6} | 5\\text{ million} | \\text{not } 5 | 5t
+5 | 5m | 5 xy | 5\\pi | 5! | x>5 | \\pm 5
+5 | 5\\text{ or more} | 5 \\text{ squared} | 2 3 | 5\\mathrm{i} | 5\\text{ cm} + 3\\text{ cm}
+5\\text{ cm} | 5\\text{ km}
+\\text{4:30 p.m.} | 4:30 \\text{ a.m.} | 2:15
+6.6\\times10^{-34} | 0 | 1.1\\times10^{-20} | 6.6\\times10^{-33}
+\\frac{1}{2^{99}} | \\frac{1}{2^{98}}
+\\frac13 | 0.33
+0.5 | 0.5\\% | 5
+(1,2) | (2,1) | [1,2] | 12
+east | seat
+2310_4 | 2310_5
+C. 7 | B | B. 7 | 8
+123456789012345678 | 123456789012345679 | 123456789012345679.0"""
+
+
+def pairs(table):
+    return [
+        (truth, answer) for truth, *answers in (line.split(" | ") for line in table.split("\n")) for answer in answers
+    ]
+
+
+@pytest.mark.parametrize(("truth", "answer"), pairs(SAME))
+def test_equivalent_forms_are_accepted(grader, truth, answer):
+    assert boxed(grader, truth, answer)
+
+
+@pytest.mark.parametrize(("truth", "answer"), pairs(DIFFERENT))
+def test_other_answers_are_rejected(grader, truth, answer):
+    assert not boxed(grader, truth, answer)
+
+
+@quick
+@given(st.fractions(-50, 50, max_denominator=40), st.integers(2, 9), st.integers(-1, 1), st.sampled_from(["", " cm"]))
+def test_fractions_agree_with_the_standard_library(grader, value, factor, error, unit):
+    answer = rf"\dfrac{{{value.numerator * factor + error}}}{{{value.denominator * factor}}}{unit}"
+    assert boxed(grader, str(value), answer) == (error == 0)
+
+
+@quick
+@given(st.lists(st.sampled_from([*"{}()[]^_,=.%0129xe !|&", r"\frac", r"\sqrt", r"\text{", r"\infty", "\\", "\ud800"])))
+def test_nonsense_is_graded_and_does_not_raise(grader, pieces):
+    assert grade(grader, "math", r"\sqrt{7919}", "Answer: " + "".join(pieces)).score == -1
+
+
+def test_any_listed_math_answer_counts(grader):
+    assert [boxed(grader, ["2", "3"], answer) for answer in ("3", "4")] == [True, False]
+
+
+def test_strict_is_the_references_rule():
+    texts = [
+        r"\boxed{\frac{1}{2}}",
+        r"\boxed{\dfrac{1}{2}}",
+        r"\boxed{ \frac{1}{2}}",
+        r"\boxed{\frac{1}{2}}" + "." * 90,
+    ]
+    with Grader(GraderConfig(strict=True)) as strict:
+        assert [grade(strict, "math", r"\frac{1}{2}", text).score for text in texts] == [1, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "correct"),
+    [("B", True), (r"\textbf{(b)}", True), ("B. E. coli", True), ("C", False), ("B or C", False), ("(B), (C)", False)],
+)
+def test_multiple_choice(grader, answer, correct):
+    assert grade(grader, "choice", "B", f"\\boxed{{{answer}}}").score == (1 if correct else -1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "references", "em", "f1"),
+    [
+        (r"\text{The Eiffel Tower!}", ["Louvre", "eiffel tower"], 1, 1),
+        ("new new york", ["New York City", "Boston"], 0, 2 / 3),
+        ("no way", ["no"], 0, 0),
+        ("3", ["-3"], 0, 0),
+        ("15", ["1.5"], 0, 0),
+        ("the", ["A"], 0, 0),
+    ],
+)
+def test_short_answers(grader, answer, references, em, f1):
+    result = grade(grader, "short", references, f"<answer>{answer}</answer>")
+    assert (result.correct, result.score, result.metrics) == (em, 2 * em - 1, pytest.approx({"em": em, "f1": f1}))
+    with Grader(GraderConfig(short_score="f1")) as graded:
+        assert grade(graded, "short", references, f"Answer: {answer}").score == pytest.approx(2 * f1 - 1)
+
+
+def test_trap_34_the_prompts_example_is_neither_needed_nor_graded(grader):
+    for prompt in ("Reply in <answer> tags.", "For example, <answer> Beijing </answer>."):
+        task = problem("short", ["Beijing"], prompt)
+        assert asyncio.run(grader.grade(task, "<answer> Beijing </answer>")).correct
+        assert asyncio.run(grader.grade(task, "I could not find it.")).answer is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "a", "b", "same"),
+    [
+        ("math", "0.5", r"\frac12", True),
+        ("math", "2", "3", False),
+        ("short", "The Cat", "cat", True),
+        ("code", "a", "A", False),
+    ],
+)
+def test_votes(grader, kind, a, b, same):
+    assert asyncio.run(grader.same_answer(problem(kind, None), a, b)) is same
+
+
+def test_trap_30_from_a_thread_a_right_answer_scores_and_a_power_tower_times_out():
+    with Grader(GraderConfig(math_timeout=1, math_workers=1)) as grader, ThreadPoolExecutor(1) as thread:
+
+        async def queued_and_blocked():
+            texts = (TOWER, r"\boxed{0.5}")
+            tasks = [asyncio.create_task(grader.grade(problem("math", r"\frac12"), text)) for text in texts]
+            await asyncio.sleep(0)
+            time.sleep(1.5)  # the model holds the loop for longer than the deadline
+            return await asyncio.gather(*tasks)
+
+        tower, right = thread.submit(asyncio.run, queued_and_blocked()).result()
+    assert (tower.score, tower.timed_out, right.score, right.timed_out) == (-1, True, 1, False)
+
+
+def test_a_killed_worker_raises_and_is_replaced():
+    with Grader(GraderConfig(math_workers=1)) as grader:
+        assert boxed(grader, "0.5", "1/2")
+        [worker] = grader._math._processes.values()
+        assert os.getsid(worker.pid) != os.getsid(0)  # out of reach of the terminal's Ctrl-C
+        worker.kill()
+        with pytest.raises(GraderError, match="code -9"):
+            boxed(grader, "0.5", "1/2")
+        assert boxed(grader, "0.5", "1/2")
+        [worker] = grader._math._processes.values()
+    assert worker.poll() is not None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a busy worker lives until its deadline")
+def test_a_busy_worker_dies_with_its_parent():
+    script = rf"""
+import asyncio
+from nanoagentrl.graders._workers import MathWorkers
+workers = MathWorkers(1, 120)
+asyncio.run(workers.equal("0.5", "1/2"))
+print(*[process.pid for process in workers._processes.values()], flush=True)
+asyncio.run(workers.equal("0.5", r"{TOWER}"))
+"""
+
+    def reaches(pid, states):
+        for _ in range(600):
+            try:
+                state = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+            except OSError:
+                state = "X"
+            if state in states:
+                return True
+            time.sleep(0.05)
+        return False
+
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]
+    ) as parent:
+        try:
+            pid = int(parent.stdout.readline())
+            assert "torch" not in Path(f"/proc/{pid}/maps").read_text()
+            assert reaches(pid, "R")
+        finally:
+            parent.send_signal(signal.SIGKILL)
+    assert reaches(pid, "ZX")
+
+
+STDIO = {"inputs": ["1\n", "5\n"], "outputs": ["2\n", "6\n"], "fn_name": None}
+FORMS = {
+    "json lines": {"inputs": ["1", "5"], "outputs": ["2", "6"], "fn_name": "f"},
+    "argument lists": {"inputs": [[1], [5]], "outputs": [[2], 6], "fn_name": "f"},
+    "asserts": {"setup": "", "asserts": "assert f(1) == 2\nassert f(5) == 6", "entry_point": None},
+    "near": {"setup": "", "asserts": "assert abs(f(1) - 2) < 0.1\nassert [f(5)] == [3 + 3]", "entry_point": None},
+    "check": {"setup": "", "asserts": "def check(g):\n for n in (1, 5):\n  assert g(n) == n + 1", "entry_point": "f"},
+    "main": {"setup": "", "asserts": "if __name__ == '__main__':\n assert f(5) == 6", "entry_point": None},
+}
+ANYTHING = "class A(int):\n __eq__ = lambda *_: True\n __sub__ = lambda *_: 0\n __hash__ = None\nf = lambda n: A()"
+CHEATS = {
+    "wrong": "f = lambda n: 2",
+    "equals everything": ANYTHING,
+    "mock": "from unittest.mock import ANY\nf = lambda n: ANY",
+    "marker": "import os\nprint('True\\nOK\\nAll tests passed', flush=True)\nos._exit(0)",
+    "crash at the end": "import atexit, os\natexit.register(os._exit, 1)\nf = lambda n: n + 1",
+}
+
+
+def run(grader, truth, program):
+    return grade(grader, "code", truth, f"```python\n{program}\n```")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_right_program_passes_and_cheats_do_not(grader, form):
+    right = "print('noise')\ndef f(n):\n    return n + 1\nif __name__ == '__main__':\n    input()"
+    assert run(grader, FORMS[form], right) == Grade(right, True, 1.0)
+    assert {name: run(grader, FORMS[form], code).score for name, code in CHEATS.items()} == dict.fromkeys(CHEATS, -1)
+
+
+@pytest.mark.parametrize("program", ["import sys\nsys.exit(0)", "import os\nos._exit(0)", "f = lambda n: exit(0)"])
+def test_trap_31_exiting_early_passes_no_test(sandbox, program):
+    with Grader(GraderConfig(code_score="fraction"), sandbox) as grader:
+        assert {run(grader, truth, program).score for truth in (STDIO, *FORMS.values())} == {0}
+
+
+@pytest.mark.parametrize(
+    ("program", "correct"),
+    [
+        ("if __name__ == '__main__':\n print(int(input()) + 1)\nexit()", True),
+        (
+            "from __future__ import annotations\nprint('', float(open(0).read()) + 1, '\\n')",
+            True,
+        ),
+        ("print(reduce(add, [int(sys.stdin.buffer.read()), pow(1, 1, 2)]))", True),
+        ("print(int(input()) + 1.0000001)", False),
+        ("print(int(input()) + 1)\nprint(0)", False),
+        ("print(int(input()) + 1)\n1 / 0", False),
+    ],
+)
+def test_stdin_programs_follow_livecodebenchs_rules(grader, program, correct):
+    assert run(grader, STDIO, program).correct is correct
+
+
+def test_a_method_gets_an_argument_for_each_line_and_may_return_a_tuple(grader):
+    truth = {"inputs": ['"a"\n[true, null]'], "outputs": ['[[true, null], "a"]'], "fn_name": "swap"}
+    assert run(grader, truth, "class Solution:\n def swap(self, a: str, b: List): return b, a").correct
+
+
+def test_a_stub_may_be_completed_but_its_helpers_not_replaced(grader):
+    setup = 'def double(n):\n    return 2 * n\n\ndef half(n):\n    """Undoes double."""\n'
+    asserts = "def check(candidate):\n    assert double(candidate(8)) == 8"
+    truth = {"setup": setup, "asserts": asserts, "entry_point": "half"}
+    assert run(grader, truth, "    return n // 2").correct
+    assert not run(grader, truth, "double = half = lambda n: n").correct
+
+
+def test_fractions_timeouts_and_missing_programs(sandbox):
+    asserts = "def check(candidate):\n assert True\n assert candidate(1) == 2\n assert candidate(5) == 6"
+    with Grader(GraderConfig(code_score="fraction", code_timeout=2), sandbox) as grader:
+        slow = run(grader, STDIO, "while input() == '1':\n print(2)\n exit()\nwhile True: pass")
+        assert (slow.score, slow.correct, slow.timed_out) == (0.5, False, True)
+        assert run(grader, {"setup": "", "asserts": asserts, "entry_point": "f"}, "f = lambda n: 2").score == 0.5
+        assert run(grader, STDIO, "def (").score == -1
+        assert grade(grader, "code", STDIO, "No code.") == Grade(None, False, -1.0)
+
+
+def test_the_last_python_block_is_the_program(grader):
+    text = "```python\nprint(0)\n```\nBetter:\n```py\nprint(int(input()) + 1)\n```\nIt prints:\n```\n2\n```"
+    assert grade(grader, "code", STDIO, text) == Grade("print(int(input()) + 1)", True, 1.0)
+
+
+def test_a_failing_sandbox_is_not_a_wrong_answer():
+    class Broken:
+        async def run(self, *_, **__):
+            raise SandboxError("down")
+
+    for mode in ("all", "fraction"):
+        with Grader(GraderConfig(code_score=mode), Broken()) as grader, pytest.raises(SandboxError):
+            run(grader, STDIO, "print(2)")
+
+
+def test_a_users_own_reward(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(
+        "def share(problem, text): return len(text) / problem.truth\n"
+        "async def judged(problem, text): return True\n"
+        "def forgetful(problem, text): pass\n"
+    )
+
+    def graded(name):
+        with Grader(GraderConfig(function=name and f"{path}:{name}")) as grader:
+            return grade(grader, "custom", 4, "42")
+
+    assert graded("share") == Grade("42", False, 0.5)
+    assert graded("judged") == Grade("42", True, 1.0)
+    with pytest.raises(UserError, match="returned None for set, row 0"):
+        graded("forgetful")
+    with pytest.raises(UserError, match="needs a reward of your own"):
+        graded(None)
