@@ -34,6 +34,7 @@ def preload(names: list[str], processes: int) -> list[Callable[[], object]]:
         seeders.append(importlib.import_module("numpy.random").seed)
     sys.stdout.flush()  # or each program would print it again
     gc.collect()
+    gc.freeze()
     return seeders
 
 

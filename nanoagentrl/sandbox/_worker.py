@@ -96,7 +96,6 @@ class _Worker:
             os.mkdir(f"{folder}/scratch")
             outputs: list = [cleanup.enter_context(open(f"{folder}/{name}", "w+b", 0)) for name in ("stdout", "stderr")]
             ours, theirs = map(cleanup.enter_context, socket.socketpair())
-            gc.freeze()  # or a collection in the fork would touch, and so copy, every page
             if (pid := os.fork()) == 0:
                 self.become_program(folder, theirs)
             theirs.close()
@@ -107,6 +106,7 @@ class _Worker:
 
     def become_program(self, folder: str, worker: socket.socket) -> NoReturn:
         try:
+            gc.freeze()  # or a collection here would touch, and so copy, every page of the worker
             stdin = os.open(f"{folder}/stdin", os.O_WRONLY | os.O_CREAT, 0o600)
             streams, listener = _program.confine(folder, self.guards)
             for seed in self.seeders:
