@@ -1,0 +1,41 @@
+import os
+
+# Set before any library reads them, and passed on to every process that a test starts.
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",  # the models are tiny, and several ranks share the cores
+}
+if os.path.exists("/sys/class/net/lo"):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models("qwen3", tie_word_embeddings=False) is the folder of a tiny random model, made once."""
+    from helpers import save_tiny_model
+
+    made = {}
+
+    def folder(family="qwen3", **changes):
+        key = repr((family, changes))
+        if key not in made:
+            made[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("NANOAGENTRL_PUBLIC_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("NANOAGENTRL_PUBLIC_DATA does not name a folder")
+    return Path(folder)

@@ -1,0 +1,192 @@
+"""One set of checks for both engines, against transformers. `make test-vllm` runs them on a real vLLM."""
+
+import asyncio
+import math
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from helpers import SCHEMAS, VOCABULARY, plain_logprobs, plain_model
+from transformers import GenerationConfig
+
+from nanoagentrl import engines
+from nanoagentrl.config import RlConfig, RolloutConfig, VllmConfig
+from nanoagentrl.engines import Request, start_engine
+from nanoagentrl.engines.sampling import sample
+from nanoagentrl.errors import UserError
+from nanoagentrl.models import read_model
+
+PROMPT = list(range(10, 310))  # longer than two of vLLM's cache blocks
+
+
+def started(name, folder, training=True):
+    config = RlConfig(engine=name, rollout=RolloutConfig(max_prompt_tokens=512, max_response_tokens=512))
+    config.vllm = VllmConfig(memory_share=0.2, eager=True)
+    return start_engine(config, read_model(folder, SCHEMAS, "float32"), training)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((name, tied), id=f"{name}-{'tied' if tied else 'untied'}", marks=marks)
+        for name, marks in (("torch", ()), ("vllm", pytest.mark.vllm))
+        for tied in (True, False)
+    ],
+)
+def engine_and_folder(request, models, tmp_path_factory):
+    name, tied = request.param
+    folder = shutil.copytree(models(tie_word_embeddings=tied), tmp_path_factory.mktemp("engine") / "model")
+    # Trap 16: none of the checkpoint's own sampling defaults may apply.
+    GenerationConfig(do_sample=True, repetition_penalty=1.5, top_k=3, temperature=0.2).save_pretrained(folder)
+    return started(name, str(folder)), str(folder)
+
+
+@pytest.fixture
+def ready(engine_and_folder):
+    engine, folder = engine_and_folder
+    model = plain_model(folder)
+    sync(engine, model)
+    return engine, model
+
+
+def sync(engine, model):
+    engine.sleep()
+    engine.load_weights(iter(model.state_dict().items()))
+    engine.wake()
+
+
+def generate(engine, *requests):
+    async def together():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(together())
+
+
+def gap(model, request, completion):
+    expected = plain_logprobs(model, request.ids + completion.ids, request.temperature)[0][-len(completion.ids) :]
+    return (expected - torch.tensor(completion.logprobs)).abs().max().item()
+
+
+def test_trap_8_14_and_16_logprobs_match_while_requests_come_and_go(ready):
+    engine, model = ready
+
+    async def episode(number):
+        draw, worst = random.Random(number), 0.0
+        ids = PROMPT[: draw.choice([1, 20, 140])] + [VOCABULARY - 1] * (number % 3)
+        for turn in range(3):
+            await asyncio.sleep(draw.random() / 50)
+            request = Request(ids, draw.randint(1, 60), [], draw.choice([0.6, 1.0, 1.5]), seed=number + turn)
+            completion = await engine.generate(request)
+            assert len(completion.ids) == request.max_tokens and not completion.stopped
+            worst = max(worst, gap(model, request, completion))
+            ids = ids + completion.ids + [draw.randrange(300) for _ in range(draw.randint(0, 9))]
+        return worst
+
+    async def together():
+        return await asyncio.gather(*map(episode, range(10)))
+
+    assert max(asyncio.run(together())) < 2e-4
+
+
+def test_trap_22_23_and_25_new_weights_reach_the_head_and_clear_the_cache(ready):
+    engine, model = ready
+    request = Request(PROMPT, 8, [])
+    for asleep in (True, False, True):
+        (before,) = generate(engine, request)
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        assert gap(model, request, before) > 0.1
+        sync(engine, model) if asleep else engine.load_weights(iter(model.state_dict().items()))
+        (after,) = generate(engine, request)
+        assert after.cached_tokens == 0 and gap(model, request, after) < 2e-4
+
+
+def test_trap_9_nothing_follows_a_stop_token_and_greedy_is_greedy(ready):
+    engine, model = ready
+    ids = list(PROMPT)
+    for _ in range(6):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    greedy = ids[len(PROMPT) :]
+    end = greedy.index(greedy[3]) + 1
+    free, stopped, just = generate(
+        engine,
+        Request(PROMPT, 6, [], 0.0),
+        Request(PROMPT, 6, [greedy[3]], 0.0),
+        Request(PROMPT, end, [greedy[3]], 0.0),
+    )
+    assert (free.ids, free.stopped) == (greedy, False)
+    assert (stopped.ids, stopped.stopped) == (just.ids, just.stopped) == (greedy[:end], True)
+
+
+def test_a_prefix_is_reused_across_a_group_and_across_turns(ready):
+    engine, _ = ready
+    group = generate(engine, *(Request(PROMPT, 100, [], seed=seed) for seed in range(4)))
+    assert sorted(completion.cached_tokens for completion in group)[1] >= 256
+    (later,) = generate(engine, Request(PROMPT + group[0].ids + [1, 2, 3], 1, []))
+    assert later.cached_tokens >= 384
+
+
+def test_trap_28_a_seed_decides_the_sample_whoever_else_is_in_the_batch(ready):
+    engine, _ = ready
+    requests = [Request(PROMPT[:20], 12, [], seed=seed) for seed in range(4)]
+    together = [completion.ids for completion in generate(engine, *requests)]
+    assert len({tuple(ids) for ids in together}) == 4
+    assert generate(engine, requests[2])[0].ids == together[2]
+
+
+def test_an_engine_is_usable_after_its_requests_were_abandoned(ready):
+    engine, model = ready
+
+    async def abandon():
+        task = asyncio.create_task(engine.generate(Request(PROMPT, 500, [])))
+        for _ in range(40):
+            await asyncio.sleep(0)
+        return task.done()
+
+    assert not asyncio.run(abandon())
+    sync(engine, model)
+    request = Request(PROMPT, 4, [])
+    assert gap(model, request, *generate(engine, request)) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("qwen2", {}),
+        ("gemma2", {"sliding_window": 4}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_the_torch_engine_on_other_families(models, family, changes):
+    folder = models(family, **changes)
+    requests = [Request(PROMPT[: 5 * length], length, [], seed=length) for length in (9, 3, 6)]
+    completions = generate(started("torch", folder, training=False), *requests)
+    assert max(gap(plain_model(folder), *pair) for pair in zip(requests, completions, strict=True)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"top_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_k": 3}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 0.0}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, expected):
+    logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]] * 1000).log()
+    tokens, logprobs = sample(logits, [Request([], 1, [], **options)] * 1000, [i / 1000 for i in range(1000)])
+    assert [Counter(tokens)[token] / 1000 for token in range(4)] == pytest.approx(expected, abs=0.002)
+    assert logprobs == pytest.approx([math.log(expected[token]) for token in tokens], abs=1e-5)
+
+
+def test_without_vllm_auto_takes_torch_and_says_so(models, monkeypatch, capsys):
+    monkeypatch.setattr(engines, "find_spec", lambda name: None)
+    assert isinstance(started("auto", models()), engines.TorchEngine)
+    assert "Engine: torch (vLLM is not installed)" in capsys.readouterr().err
+    with pytest.raises(UserError, match="engine=torch"):
+        started("vllm", models())

@@ -1,0 +1,169 @@
+import asyncio
+import json
+
+import pytest
+from helpers import SCHEMAS, ScriptedEngine, real_template, tiny_tokenizer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from nanoagentrl.config import RolloutConfig, ToolsConfig
+from nanoagentrl.data import Problem
+from nanoagentrl.protocol import ChatProtocol
+from nanoagentrl.rollout import Agent, Attempt, rollout
+from nanoagentrl.sandbox import Sandbox, SandboxConfig
+from nanoagentrl.tools import Toolbox
+
+QUESTION = [{"role": "user", "content": "What is 6 * 7?"}]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def call(code):
+    return "<tool_call>\n" + json.dumps({"name": "code_interpreter", "arguments": {"code": code}}) + "\n</tool_call>"
+
+
+def structured(*codes):
+    return [{"type": "function", "function": {"name": "code_interpreter", "arguments": {"code": c}}} for c in codes]
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox(SandboxConfig(preload=[])) as sandbox:
+        yield sandbox
+
+
+def play(protocol, sandbox, turns):
+    script = iter([protocol.tokenizer.encode(turn + "<|im_end|>") for turn in turns])
+    agent = Agent(
+        ScriptedEngine(lambda _: next(script)), protocol, Toolbox(ToolsConfig(), sandbox), None, RolloutConfig()
+    )
+    return asyncio.run(rollout(agent, Attempt(Problem("t", 0, "math", "t", QUESTION, "42"), 0, "")))
+
+
+@pytest.mark.parametrize("vocabulary", ["tiny", "real"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507", None])
+def test_trap_3_and_4_rollout_sft_and_template_agree(name, vocabulary, sandbox):
+    tokenizer = tiny_tokenizer() if vocabulary == "tiny" else AutoTokenizer.from_pretrained(SMOL)
+    template = tokenizer.chat_template = name and real_template(name)
+    protocol = ChatProtocol(tokenizer, SCHEMAS)
+    assert (tokenizer.chat_template == template) == bool(name)
+    think = "<think>\nHmm.\n</think>\n\n" if name == "qwen3" else ""
+    turns = [
+        f"{think}Let me see.\n{call('print(6 * 7)')}",
+        f"{think}{call('print(1)')}\n{call('''print('a', end='')''')}",
+        f"{think}The answer is \\boxed{{42}}.",
+    ]
+    conversation = [
+        *QUESTION,
+        {"role": "assistant", "content": f"{think}Let me see.", "tool_calls": structured("print(6 * 7)")},
+        {"role": "tool", "content": "42\n"},
+        {"role": "assistant", "content": think, "tool_calls": structured("print(1)", "print('a', end='')")},
+        {"role": "tool", "content": "1\n"},
+        {"role": "tool", "content": "a"},
+        {"role": "assistant", "content": turns[2]},
+    ]
+
+    sampled = play(protocol, sandbox, turns)
+    for encoded in (protocol.encode(conversation), protocol.encode(sampled.messages)):
+        assert (encoded.ids, encoded.mask) == (sampled.ids, sampled.mask)
+    rendered = tokenizer.apply_chat_template(conversation, tools=SCHEMAS, tokenize=False)
+    assert sampled.ids + tokenizer.encode("\n") == tokenizer.encode(rendered)
+    assert rendered.count("<|im_start|>system") == 1
+    written = [token for token, mask in zip(sampled.ids, sampled.mask, strict=True) if mask]
+    assert tokenizer.decode(written) == "".join(turn + "<|im_end|>" for turn in turns)
+
+
+def test_qwen3_without_thinking_keeps_the_empty_block_that_its_template_later_drops(sandbox):
+    protocol = ChatProtocol(tiny_tokenizer(real_template("qwen3")), SCHEMAS)
+    empty = "<think>\n\n</think>\n\n"
+    sampled = play(protocol, sandbox, [empty + call("1"), empty + "One."])
+    conversation = [
+        *QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": structured("1")},
+        {"role": "tool", "content": "1\n"},
+        {"role": "assistant", "content": "One."},
+    ]
+    encoded = protocol.encode(conversation)
+    assert (encoded.ids, encoded.mask) == (sampled.ids, sampled.mask)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
+def test_trap_2_earlier_thinking_stays_in_the_context(name):
+    tokenizer = tiny_tokenizer(real_template(name))
+    conversation = [
+        *QUESTION,
+        {"role": "assistant", "content": "42", "reasoning_content": "first thought"},
+        {"role": "user", "content": "Sure?"},
+        {"role": "assistant", "content": "Yes", "reasoning_content": "second thought"},
+    ]
+    assert "first thought" not in tokenizer.apply_chat_template(conversation, tokenize=False)
+    protocol = ChatProtocol(tokenizer, SCHEMAS)
+    short, long = protocol.encode(conversation[:2]), protocol.encode(conversation)
+    assert long.ids[: len(short.ids)] == short.ids
+    assert "first thought" in protocol.decode(long.ids)
+
+
+def test_trap_6_the_end_of_a_turn_is_trained_though_it_is_the_pad_token():
+    tokenizer = tiny_tokenizer(real_template("qwen2_5"))
+    encoded = ChatProtocol(tokenizer, []).encode([*QUESTION, {"role": "assistant", "content": "42"}])
+    ends = [mask for token, mask in zip(encoded.ids, encoded.mask, strict=True) if token == tokenizer.pad_token_id]
+    assert ends == [0, 0, 1]  # system, user, assistant
+
+
+def test_trap_7_a_base_model_stops_on_either_token_and_its_turn_is_closed():
+    tokenizer = tiny_tokenizer(real_template("qwen2_5"), eos="<|endoftext|>")
+    protocol = ChatProtocol(tokenizer, SCHEMAS)
+    assert protocol.stop_ids == tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
+    glue = protocol.observation(tokenizer.eos_token_id, [{"role": "tool", "content": "1"}])
+    assert protocol.decode(glue).startswith("<|im_end|>\n<|im_start|>user\n<tool_response>")
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3_coder", "smollm2", None])
+def test_a_template_without_hermes_calls_is_replaced(name, capsys):
+    tokenizer = tiny_tokenizer(name and real_template(name), eos="<|eot_id|>", specials=["<|eot_id|>"])
+    protocol = ChatProtocol(tokenizer, SCHEMAS)
+    assert "ChatML" in capsys.readouterr().err
+    encoded = protocol.encode([*QUESTION, {"role": "assistant", "content": "", "tool_calls": structured("1")}])
+    assert protocol.decode(encoded.ids[encoded.prompt_tokens :]) == call("1") + "<|eot_id|>"
+    assert json.dumps(SCHEMAS[0]) in protocol.decode(encoded.ids)
+
+
+def test_without_tools_a_model_keeps_its_template_and_calls_are_text():
+    tokenizer = tiny_tokenizer(real_template("llama3_1"), eos="<|eot_id|>", specials=["<|eot_id|>"])
+    protocol = ChatProtocol(tokenizer, [])
+    assert tokenizer.chat_template == real_template("llama3_1")
+    assert protocol.parse(tokenizer.encode(call("1"))) == ({"role": "assistant", "content": call("1")}, [])
+
+
+def test_the_schema_is_the_one_that_released_checkpoints_saw():
+    assert json.dumps(SCHEMAS) == (
+        '[{"type": "function", "function": {"name": "code_interpreter", "description": "A tool for executing code.", '
+        '"parameters": {"type": "object", "properties": {"code": {"type": "string", "description": '
+        '"The code to execute."}}, "required": ["code"]}}}]'
+    )
+
+
+PROTOCOL = ChatProtocol(tiny_tokenizer(real_template("qwen2_5")), SCHEMAS)
+PIECES = ["<tool_call>", "</tool_call>", "<|im_end|>", "</tool_response>", "</think>", "{", "}", "[", '"', ":", "\n"]
+TEXTS = st.lists(st.sampled_from([*PIECES, '"name"', '"arguments"', "1", "@@stand-in@@", "\\ud800", call("x")])).map(
+    "".join
+)
+
+
+def test_a_call_inside_thinking_is_not_made_and_arguments_may_be_a_string():
+    quoted = json.dumps({"name": "code_interpreter", "arguments": '{"code": "b"}'})
+    _, calls = PROTOCOL.parse(PROTOCOL.tokenizer.encode(f"<think>{call('a')}</think><tool_call>{quoted}</tool_call>"))
+    assert [made.arguments for made in calls] == [{"code": "b"}]
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(TEXTS)
+def test_any_text_parses_and_tool_output_cannot_add_a_control_token(text):
+    message, calls = PROTOCOL.parse(PROTOCOL.tokenizer.encode(text + "<|im_end|>"))
+    assert len(message.get("tool_calls", [])) == sum(made.error is None for made in calls)
+
+    def controls(content):
+        ids = PROTOCOL.observation(PROTOCOL.stop_ids[0], [{"role": "tool", "content": content}])
+        return [token for token in ids if token in PROTOCOL.tokenizer.added_tokens_decoder]
+
+    assert controls(text + "\ud800") == controls("")
