@@ -5,6 +5,7 @@ import difflib
 import json
 import math
 import operator
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -63,6 +64,13 @@ def parse(schema: type[_Config], arguments: Sequence[str], description: str | No
     for key, value, field in walk(config):
         _check_value(key, value, field)
     return config
+
+
+def parse_command_line(schema: type[_Config], description: str | None) -> _Config:
+    try:
+        return parse(schema, sys.argv[1:], description)
+    except UserError as error:
+        sys.exit(f"Error: {error}")
 
 
 def _read(argument: str) -> Any:

@@ -1,0 +1,226 @@
+"""Every option of the scripts. A section is named after the module that reads it; `--help` prints them all."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nanoagentrl.data.config import ProblemsConfig
+from nanoagentrl.errors import UserError
+from nanoagentrl.graders.config import GraderConfig
+from nanoagentrl.options import option
+from nanoagentrl.sandbox.config import SandboxConfig
+
+
+def sources(data: Any, key: str = "data") -> list[str]:
+    """A key that takes one source or several, as a list."""
+    names = [data] if isinstance(data, str) else data
+    if not names or not isinstance(names, list) or not all(name and isinstance(name, str) for name in names):
+        raise UserError(f"{key} is {data!r}. Give a file, a hub id or a list of them, such as {key}=problems.jsonl.")
+    return names
+
+
+@dataclass
+class RolloutConfig:
+    temperature: float = option(1.0, "Sampling temperature. 0 is greedy, for evaluation only.", at_least=0)
+    top_p: float = option(1.0, "Nucleus sampling, for evaluation only.", above=0, at_most=1)
+    top_k: int | None = option(None, "Sample among the k likeliest tokens, for evaluation only.", at_least=1)
+    max_prompt_tokens: int = option(2560, "Longer prompts are left out of RL, and wrong in evaluation.", at_least=1)
+    max_response_tokens: int = option(4096, "Budget for all that follows the prompt, tool output too.", at_least=1)
+    max_turns: int = option(16, "Assistant turns. The calls of the last one are not run.", at_least=1)
+    max_in_flight: int = option(64, "Trajectories that a rank works on at once.", at_least=1, resumable=True)
+
+
+@dataclass
+class ToolsConfig:
+    names: list[str] = option(["code_interpreter"], "Tools on offer: built in, or FILE.py:FUNCTION. [] for none.")
+    max_calls_per_turn: int = option(8, "Further calls in the same turn get an error and are not run.", at_least=1)
+    max_output_chars: int = option(2048, "Longer tool output is cut in the middle.", at_least=2)
+
+
+@dataclass
+class VllmConfig:
+    memory_share: float = option(0.6, "Share of a GPU that vLLM takes when awake.", above=0, below=1, resumable=True)
+    eager: bool = option(False, "Skip compilation and CUDA graphs: starts sooner, decodes slower.", resumable=True)
+    tensor_parallel: int = option(1, "GPUs for one engine, in eval.py without a launcher.", at_least=1, resumable=True)
+
+
+@dataclass
+class RewardConfig:
+    tool_bonus: str = option(
+        "reference",
+        "0.1 a call: for wrong answers only (reference), or for right ones too (paper, its Eq. 8).",
+        choices=("reference", "paper", "off"),
+    )
+    overlong_buffer: int | None = option(
+        None, "The penalty grows to -1 over this many last tokens of the budget. null: a fifth. 0: off.", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        if self.tool_bonus == "False":  # YAML reads a bare `off` as a boolean
+            self.tool_bonus = "off"
+
+
+@dataclass
+class LossConfig:
+    ratio: str = option(
+        "token", "An importance ratio per token, or per sequence (GSPO).", choices=("token", "sequence")
+    )
+    average: str = option("token", "What gets equal weight in the loss.", choices=("token", "sequence"))
+    clip_low: float = option(0.2, "The ratio is clipped at 1 - clip_low.", at_least=0, at_most=1)
+    clip_high: float = option(0.28, "The ratio is clipped at 1 + clip_high.", at_least=0)
+    dual_clip: float | None = option(10.0, "Cap on the ratio where the advantage is negative. null: none.", above=1)
+    kl: float = option(0.0, "Weight of the KL divergence from the starting model.", at_least=0)
+    entropy: float = option(0.0, "Weight of the entropy bonus.", at_least=0)
+    importance_cap: float | None = option(
+        2.0, "Weigh each token by trainer / sampler probability, up to this cap. null: no correction.", at_least=1
+    )
+    max_logprob_gap: float | None = option(
+        None, "A larger logprob_gap stops the run. null: 0.001 in float32, 0.1 in bfloat16.", above=0, resumable=True
+    )
+
+
+@dataclass
+class PolicyConfig:
+    micro_batch_tokens: int = option(
+        2048, "Tokens in one forward pass. A longer trajectory goes alone.", at_least=1, resumable=True
+    )
+    share_prefixes: bool = option(True, "Compute each shared prefix once. false: the plain path.", resumable=True)
+    gradient_checkpointing: bool = option(False, "Recompute activations to save memory.", resumable=True)
+    offload: bool = option(False, "Keep weights and optimiser in main memory while generating.", resumable=True)
+    lora_rank: int = option(0, "Train a LoRA adapter of this rank. 0: train all weights.", at_least=0)
+    lora_alpha: int = option(32, "The adapter is scaled by lora_alpha / lora_rank.", at_least=1)
+
+
+@dataclass
+class OptimizerConfig:
+    lr: float = option(1e-6, "Peak learning rate of AdamW.", at_least=0)
+    schedule: str = option("constant", "The rate after warm-up.", choices=("constant", "cosine"))
+    warmup: float = option(0.0, "Share of the steps over which the rate rises.", at_least=0, at_most=1)
+    beta1: float = option(0.9, "Decay of AdamW's first moment.", at_least=0, below=1)
+    beta2: float = option(0.999, "Decay of AdamW's second moment.", at_least=0, below=1)
+    weight_decay: float = option(0.01, "Decoupled weight decay.", at_least=0)
+    max_grad_norm: float = option(1.0, "The gradient is scaled down to this norm.", above=0)
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = option(10, "Steps between checkpoints. The last step saves one too.", at_least=1, resumable=True)
+    keep: int = option(2, "Checkpoints kept.", at_least=1, resumable=True)
+
+
+@dataclass
+class SftBatchConfig:
+    size: int = option(32, "Conversations in a step.", at_least=1)
+    max_tokens: int = option(32768, "A longer conversation is cut here, or at the model's context.", at_least=2)
+
+
+@dataclass
+class RlBatchConfig:
+    problems: int = option(8, "Problems in a step, over all ranks.", at_least=1)
+    samples: int = option(8, "Rollouts of each problem: the group size.", at_least=2)
+    updates: int = option(1, "Mini-batches in a step, each with its own optimiser update.", at_least=1)
+    stored_groups: int = option(8, "Groups of each step kept in OUT/trajectories/.", at_least=0, resumable=True)
+
+    def __post_init__(self) -> None:
+        if self.updates > self.problems:
+            raise UserError(f"batch.updates is {self.updates}, but must be at most batch.problems, {self.problems}.")
+
+
+@dataclass
+class SftValidationConfig:
+    data: Any = option(None, "Conversations for the validation loss. null: hold out a share of `data`.")
+    share: float = option(0.02, "The share of prompts held out, at least one. 0: none.", at_least=0, below=1)
+    every: int = option(50, "Steps between validations. The last step has one too.", at_least=1, resumable=True)
+
+
+@dataclass
+class RlValidationConfig:
+    data: Any = option(None, "Benchmarks to evaluate on during training. null: none.", resumable=True)
+    every: int = option(10, "Steps between evaluations. The last step has one too.", at_least=1, resumable=True)
+    limit: int | None = option(None, "Use only the first N rows of each.", at_least=1, resumable=True)
+    n: int = option(1, "Samples per problem.", at_least=1, resumable=True)
+    temperature: float = option(1.0, "Sampling temperature. 0 is greedy.", at_least=0, resumable=True)
+    top_p: float = option(1.0, "Nucleus sampling.", above=0, at_most=1, resumable=True)
+
+
+@dataclass
+class JobConfig:
+    """The keys that all scripts take, so that one list of overrides can serve a whole pipeline."""
+
+    model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id, a folder, or an earlier run's model/.")
+    data: Any = option(None, "A file, a hub id (ORG/NAME or ORG/NAME:SPLIT), or a list of them. Required.")
+    out: str | None = option(None, "The run's folder. null: one under runs/, named by the config.", resumable=True)
+    seed: int = option(0, "Seeds the order of the data, sampling and adapters.", at_least=0, below=2**63)
+    limit: int | None = option(None, "Use only the first N rows of each source.", at_least=1)
+    steps: int | None = option(None, "Training steps. null: as many as `epochs` takes.", at_least=1, resumable=True)
+    engine: str = option(
+        "auto", "What generates, in RL and evaluation.", choices=("auto", "torch", "vllm"), resumable=True
+    )
+    precision: str = option(
+        "auto",
+        "Compute type; auto is bfloat16 on a GPU. Trained weights stay in float32.",
+        choices=("auto", "float32", "bfloat16"),
+        resumable=True,
+    )
+    check: str | None = option(
+        None,
+        "Check and exit. data: show how the data is read, with no model. preflight: try each phase of RL at full size.",
+        choices=("data", "preflight"),
+        resumable=True,
+    )
+    tools: ToolsConfig = field(default_factory=ToolsConfig)
+
+    def __post_init__(self) -> None:
+        if self.check == "preflight" and not isinstance(self, RlConfig):
+            raise UserError("check=preflight belongs to train_rl.py. Here, only check=data is offered.")
+
+
+@dataclass
+class RolloutJobConfig(JobConfig):
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    problems: ProblemsConfig = field(default_factory=ProblemsConfig)
+    grader: GraderConfig = field(default_factory=GraderConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    vllm: VllmConfig = field(default_factory=VllmConfig)
+
+
+@dataclass
+class SftConfig(JobConfig):
+    epochs: int = option(1, "Passes over the data, where `steps` is null.", at_least=1, resumable=True)
+    batch: SftBatchConfig = field(default_factory=SftBatchConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    optimizer: OptimizerConfig = field(
+        default_factory=lambda: OptimizerConfig(lr=1e-5, schedule="cosine", warmup=0.1, beta2=0.95)
+    )
+    validation: SftValidationConfig = field(default_factory=SftValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+
+@dataclass
+class RlConfig(RolloutJobConfig):
+    epochs: int = option(1, "Passes over the data, where `steps` is null.", at_least=1, resumable=True)
+    batch: RlBatchConfig = field(default_factory=RlBatchConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    validation: RlValidationConfig = field(default_factory=RlValidationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    def __post_init__(self) -> None:
+        if self.rollout.top_p != 1 or self.rollout.top_k is not None:
+            raise UserError(
+                "rollout.top_p and rollout.top_k would sample from another distribution than the one that is trained. "
+                "Leave them at 1 and null; validation.top_p is free."
+            )
+        if self.rollout.temperature < 0.01:  # vLLM would silently raise it to 0.01
+            raise UserError("rollout.temperature must be at least 0.01 in training, so that a group's samples differ.")
+        if (self.reward.overlong_buffer or 0) > max(self.rollout.max_response_tokens, 0):
+            raise UserError("reward.overlong_buffer exceeds rollout.max_response_tokens. Lower it, or set it to null.")
+        if self.vllm.tensor_parallel != 1:
+            raise UserError("vllm.tensor_parallel is for eval.py. In training each rank has its own engine: set 1.")
+
+
+@dataclass
+class EvalConfig(RolloutJobConfig):
+    n: int = option(1, "Samples per problem.", at_least=1, resumable=True)
+    responses: str | None = option(None, 'Grade this JSONL file of {"index", "response"} rows, and load no model.')

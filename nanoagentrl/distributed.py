@@ -1,0 +1,90 @@
+"""The ranks that `torchrun` or `accelerate launch` started. A plain `python` run is one rank, with no process group."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+_Item = TypeVar("_Item")
+
+RANK = int(os.environ.get("RANK", 0))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+# Ranks can finish generating hours apart. A failure does not wait for this: see `_watch`.
+_TIMEOUT = timedelta(hours=12)
+_host_group: Any = None  # Python objects travel over gloo, where waiting holds no GPU
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Joins the other ranks for the length of the block. If one of them fails in it, all end with its error."""
+    global _host_group
+    if RANKS == 1:
+        yield
+        return
+    if device().type == "cuda":
+        torch.cuda.set_device(device())
+    store, _, _ = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    store = dist.PrefixStore(f"nanoagentrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "nccl" if device().type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS, timeout=_TIMEOUT)
+    _host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(store.clone(), done), daemon=True)
+    watcher.start()
+    try:
+        yield
+        gather([])  # nobody leaves, and takes the store along, while another still works
+    except Exception as error:
+        done.set()
+        with suppress(dist.DistError):
+            store.compare_set("failure", "", f"Rank {RANK} failed: {type(error).__name__}: {error}")
+        raise
+    finally:
+        done.set()
+        watcher.join()
+    dist.destroy_process_group()
+
+
+def gather(items: list[_Item]) -> list[_Item]:
+    """Every rank's items, in the order of the ranks. All ranks must call it together, so it is also a barrier."""
+    if RANKS == 1:
+        return items
+    parts: list[Any] = [None] * RANKS
+    dist.all_gather_object(parts, items, group=_host_group)
+    return [item for part in parts for item in part]
+
+
+def add_up(values: dict[str, float]) -> dict[str, float]:
+    parts = gather([values])
+    return {key: sum(part.get(key, 0.0) for part in parts) for key in {key: 0 for part in parts for key in part}}
+
+
+def my_share(items: list[_Item]) -> list[_Item]:
+    return items[RANK::RANKS]
+
+
+def _watch(store: dist.Store, done: threading.Event) -> None:
+    """The launcher only ends the ranks of its own node, and one that waits in NCCL does not heed it."""
+    failure = None
+    while failure is None and not done.wait(0.5):
+        try:
+            failure = store.get("failure").decode() if store.check(["failure"]) else None
+        except dist.DistError:
+            failure = "The first node has gone. Its log says why."
+    if not done.is_set():
+        print(f"Rank {RANK} stops. {failure}", file=sys.stderr, flush=True)
+        time.sleep(2)  # lets the rank at fault exit first, so that the launcher names it as the cause
+        os._exit(1)

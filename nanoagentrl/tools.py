@@ -1,0 +1,117 @@
+"""A tool is a typed function with a docstring, plain or async. Its schema is made from the two."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from nanoagentrl.config import ToolsConfig
+from nanoagentrl.errors import UserError
+from nanoagentrl.plugins import load_function
+from nanoagentrl.protocol import Call
+from nanoagentrl.sandbox import Sandbox
+from nanoagentrl.trajectory import Message, Trajectory
+
+_JSON_TYPES: dict[str, Any] = {
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
+
+
+class ToolFailure(Exception):
+    """Raised by a tool to show the model this very text, and to count the call as failed."""
+
+
+def _built_in_tools(sandbox: Sandbox) -> dict[str, Callable[..., Any]]:
+    # Released DemyAgent and ReTool checkpoints were trained on exactly this name and docstring.
+    async def code_interpreter(code: str) -> str:
+        """A tool for executing code.
+
+        Args:
+            code: The code to execute.
+        """
+        result = await sandbox.run(code)
+        if not result.ok:
+            raise ToolFailure(result.text)
+        return result.text
+
+    return {"code_interpreter": code_interpreter}
+
+
+class Toolbox:
+    def __init__(self, config: ToolsConfig, sandbox: Sandbox) -> None:
+        self._config = config
+        built_in = _built_in_tools(sandbox)
+        functions = [built_in.get(name) or load_function(name, "tools.names") for name in config.names]
+        self.schemas = [_schema(function) for function in functions]
+        self._tools = {f.__name__: (f, schema) for f, schema in zip(functions, self.schemas, strict=True)}
+        if len(self._tools) < len(functions):
+            raise UserError("tools.names holds two functions of one name. Rename or remove one.")
+
+    async def answer(self, calls: list[Call], trajectory: Trajectory) -> list[Message]:
+        """Runs one turn's calls side by side, and counts them in `trajectory`. Every call gets a reply."""
+
+        async def reply(position: int, call: Call) -> Message:
+            trajectory.tool_calls += 1
+            if fault := self._fault(position, call):
+                trajectory.malformed_calls += 1
+                text = f"Error when executing tool: {fault}"
+            else:
+                text, ok = await _run(self._tools[call.name][0], call.arguments)
+                trajectory.tool_successes += ok
+            return {"role": "tool", "content": cut_middle(text, self._config.max_output_chars)}
+
+        return await asyncio.gather(*(reply(position, call) for position, call in enumerate(calls)))
+
+    def _fault(self, position: int, call: Call) -> str | None:
+        if call.error:
+            return f"cannot read the call: {call.error}"
+        if position >= self._config.max_calls_per_turn:
+            return f"only the first {self._config.max_calls_per_turn} calls of a turn are run"
+        if call.name not in self._tools:
+            return f"there is no tool {call.name!r}; the tools are {', '.join(self._tools)}"
+        function, schema = self._tools[call.name]
+        try:
+            inspect.signature(function).bind(**call.arguments)
+        except TypeError as error:
+            return str(error)
+        for name, value in call.arguments.items():
+            spec = schema["function"]["parameters"]["properties"].get(name, {})
+            fits = isinstance(value, _JSON_TYPES.get(str(spec.get("type")), object))
+            if not fits and not (value is None and spec.get("nullable")):
+                return f"{name} must be of type {spec['type']}"
+        return None
+
+
+def cut_middle(text: str, limit: int) -> str:
+    """Keeps both ends: a result or an error usually comes last."""
+    half = limit // 2
+    return text if len(text) <= limit else f"{text[:half]}...(truncated)...{text[-half:]}"
+
+
+async def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[str, bool]:
+    try:
+        if inspect.iscoroutinefunction(function):
+            return str(await function(**arguments)), True
+        return str(await asyncio.to_thread(function, **arguments)), True
+    except ToolFailure as failure:
+        return str(failure), False
+    except UserError:
+        raise  # an outage, of the sandbox for one, is not the model's mistake
+    except Exception as error:
+        return f"Error when executing tool: {type(error).__name__}: {error}", False
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        schema = get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise UserError(f"tools.names: {error}. A tool needs type hints and a docstring with `Args:`.") from error
+    schema["function"].pop("return", None)
+    return schema

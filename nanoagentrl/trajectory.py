@@ -1,0 +1,81 @@
+"""The one record that every stage passes on."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from nanoagentrl.graders import Grade
+
+Message = dict[str, Any]  # in the OpenAI chat format
+
+
+class StopReason(StrEnum):
+    FINISHED = "finished"  # a turn ended without a call
+    MAX_TURNS = "max_turns"
+    MAX_TOKENS = "max_tokens"  # the budget ran out inside a turn
+    NO_ROOM_FOR_RESULT = "no_room_for_result"  # the tool's result would have used up the budget
+    PROMPT_TOO_LONG = "prompt_too_long"
+
+
+@dataclass
+class Trajectory:
+    # Three lists of one length, which only ever grow. Sampled ids are never decoded and encoded again.
+    ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)  # 1 where the model wrote the token, so that it is trained on
+    logprobs: list[float] = field(default_factory=list)  # the sampler's; 0 where the mask is 0
+    prompt_tokens: int = 0
+
+    messages: list[Message] = field(default_factory=list)  # the same story as text, for graders and readers
+    turns: list[int] = field(default_factory=list)  # tokens generated in each assistant turn
+    stop_reason: StopReason = StopReason.FINISHED
+    tool_calls: int = 0  # calls that were answered, if only with an error
+    tool_successes: int = 0
+    malformed_calls: int = 0  # those among them that no tool ran
+    requested_tokens: int = 0  # context sent to the engine, over all turns
+    cached_tokens: int = 0  # the part of it that the engine did not have to compute
+
+    benchmark: str = ""
+    index: int = 0  # the data row
+    sample: int = 0
+    grade: Grade = field(default_factory=lambda: Grade(answer=None, correct=False, score=-1.0))
+    reward: float = 0.0
+    advantage: float = 0.0
+
+    def append(self, ids: list[int], logprobs: list[float] | None = None) -> None:
+        """Adds the model's tokens with their logprobs, or, without logprobs, context that is not trained on."""
+        for token, logprob in zip(ids, [math.nan] * len(ids) if logprobs is None else logprobs, strict=True):
+            trained = math.isfinite(logprob)  # also drops the rare token for which vLLM reports NaN
+            self.ids.append(token)
+            self.mask.append(int(trained))
+            self.logprobs.append(logprob if trained else 0.0)
+
+    @property
+    def response_tokens(self) -> int:
+        """All that follows the prompt, tool output included."""
+        return len(self.ids) - self.prompt_tokens
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(self.mask)
+
+    def row(self) -> dict[str, Any]:
+        """What is stored of every rollout; docs/outputs.md describes it."""
+        return {
+            "version": 1,
+            "benchmark": self.benchmark,
+            "index": self.index,
+            "sample": self.sample,
+            "answer": self.grade.answer,
+            "correct": self.grade.correct,
+            "score": self.grade.score,
+            "metrics": self.grade.metrics,
+            "grader_timed_out": self.grade.timed_out,
+            "stop_reason": self.stop_reason,
+            "tool_calls": self.tool_calls,
+            "tool_successes": self.tool_successes,
+            "malformed_calls": self.malformed_calls,
+            "generated_tokens": sum(self.turns),
+            "turns": self.turns,
+            "messages": self.messages,
+        }
