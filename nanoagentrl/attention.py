@@ -1,0 +1,62 @@
+"""Attention over a pack's tree of shared prefixes, in memory that is linear in its tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from nanoagentrl.packing import Tree
+
+TREE_ATTENTION = "nanoagentrl_tree"
+_QUERY_CHUNK = 512
+# Families in which tokens meet only in attention, through transformers' attention interface. Each has a test.
+_PLAIN_TRANSFORMERS = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+
+
+def can_share_prefixes(model_config: Any) -> bool:
+    """False where recurrent state or a sliding window would carry over from one trajectory to the next in a pack."""
+    return model_config.model_type in _PLAIN_TRANSFORMERS and not getattr(model_config, "sliding_window", None)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """[1, heads, tokens, head size]. The queries are the last tokens of the sequence that the keys span."""
+    earlier = key.shape[2] - query.shape[2]
+    if query.is_cuda or not earlier:
+        return _attend(query, key, value, scale)
+    # Elsewhere SDPA needs a dense mask for this. So go in chunks, and build each mask anew in the backward pass.
+    outputs = []
+    for chunk in query.split(_QUERY_CHUNK, dim=2):
+        earlier += chunk.shape[2]
+        outputs.append(
+            checkpoint(_attend, chunk, key[:, :, :earlier], value[:, :, :earlier], scale, use_reentrant=False)
+        )
+    return torch.cat(outputs, dim=2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    # Not every kernel takes grouped queries, and the fallback for those that do not is quadratic in memory.
+    groups = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    if query.shape[2] == key.shape[2]:
+        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    return scaled_dot_product_attention(
+        query, key, value, causal_lower_right(query.shape[2], key.shape[2]), scale=scale
+    )
+
+
+def _tree_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, tree: Tree, **_: Any
+) -> tuple[Tensor, None]:
+    # Under autocast the rotary embedding leaves queries and keys in float32, while values are in bfloat16.
+    queries = query.to(value.dtype).split(tree.added, dim=2)
+    keys = key.to(value.dtype).index_select(2, tree.paths).split(tree.path_lengths, dim=2)
+    values = value.index_select(2, tree.paths).split(tree.path_lengths, dim=2)
+    outputs = [causal_attention(q, k, v, scaling) for q, k, v in zip(queries, keys, values, strict=True)]
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -1,0 +1,75 @@
+"""The RL loss. Tensors are [trajectories, tokens] and hold only the tokens that the model wrote; `mask` marks padding.
+
+Three sets of logprobs meet here: the sampler's, `old` (the trainer's, under the same weights) and the current ones.
+"""
+
+import torch
+from torch import Tensor
+
+from nanoagentrl.config import LossConfig
+
+
+def token_losses(
+    logprobs: Tensor,
+    old: Tensor,
+    sampler: Tensor,
+    advantages: Tensor,  # [trajectories, 1]
+    mask: Tensor,
+    config: LossConfig,
+    reference: Tensor | None = None,
+    entropy: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of each token, and what is worth logging about each."""
+    ratio = _sequence_ratio(logprobs, old, mask) if config.ratio == "sequence" else _ratio(logprobs, old)
+    losses, logged = clipped_surrogate(ratio, advantages, config)
+    if config.importance_cap is not None:
+        # The tokens came from the sampler, whose rounding makes it a slightly different policy from `old`.
+        losses = losses * _ratio(old, sampler).clamp(max=config.importance_cap)
+    if reference is not None:
+        logged["kl"] = kl_estimate(logprobs, reference)
+        losses = losses + config.kl * logged["kl"]
+    if entropy is not None:
+        losses = losses - config.entropy * entropy
+    return losses, logged
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+    """PPO's loss with separate lower and upper clips, and which tokens each clip took the gradient from."""
+    low, high = 1 - config.clip_low, 1 + config.clip_high
+    losses = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(low, high))
+    clipped = {"clip_low": (advantages < 0) & (ratio < low), "clip_high": (advantages > 0) & (ratio > high)}
+    if config.dual_clip is not None:
+        # The clips above leave one case unbounded: a bad token that has become much likelier.
+        clipped["clip_dual"] = (advantages < 0) & (ratio > config.dual_clip)
+        losses = torch.where(clipped["clip_dual"], -advantages * config.dual_clip, losses)
+    return losses, clipped
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """The k3 estimator of KL(policy || reference): never negative, and capped against outliers."""
+    d = (reference - logprobs).clamp(-20, 20)
+    return (d.exp() - d - 1).clamp(max=10)
+
+
+def token_weights(mask: Tensor, average: str, total_tokens: int, total_trajectories: int) -> Tensor:
+    """Each token's share of the loss.
+
+    The totals span the whole optimiser step on all ranks. Micro-batches then simply add up, however they were cut.
+    """
+    if average == "sequence":
+        return mask / _lengths(mask) / max(total_trajectories, 1)
+    return mask / max(total_tokens, 1)
+
+
+def _ratio(logprobs: Tensor, old: Tensor) -> Tensor:
+    return (logprobs - old).clamp(-20, 20).exp()
+
+
+def _sequence_ratio(logprobs: Tensor, old: Tensor, mask: Tensor) -> Tensor:
+    """GSPO: every token takes the value of its sequence's geometric mean ratio, and keeps its own gradient."""
+    mean = ((logprobs - old) * mask).sum(dim=1, keepdim=True) / _lengths(mask)
+    return (mean.detach() + (logprobs - logprobs.detach())).clamp(max=10).exp()
+
+
+def _lengths(mask: Tensor) -> Tensor:
+    return mask.sum(dim=1, keepdim=True).clamp(min=1)

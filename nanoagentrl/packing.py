@@ -1,0 +1,127 @@
+"""From trajectories to micro-batches that hold each shared prefix once.
+
+Sorted by their ids, trajectories that share a prefix are neighbours. Each adds to its pack only the tokens after what
+it shares with the one before. Its `path` lists where all of its tokens lie in the pack, and is what they attend to:
+
+    trajectories   S Q a b      pack   S Q a b c R d      paths   0 1 2 3
+                   S Q a c             0 1 2 3 4 5 6              0 1 2 4
+                   S R d                                          0 5 6
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import compress, pairwise
+
+import torch
+from torch import Tensor
+
+from nanoagentrl.trajectory import Trajectory
+
+
+@dataclass
+class Tree:
+    """What attention needs to know of a pack. One entry for each trajectory that added tokens."""
+
+    added: list[int]
+    path_lengths: list[int]
+    paths: Tensor  # all paths, end to end
+
+
+@dataclass
+class Pack:
+    trajectories: list[Trajectory]
+    ids: Tensor  # [pack tokens]
+    positions: Tensor  # [pack tokens], each token's place in its own trajectory
+    tree: Tree
+    # A prediction is a place in the pack and the token that follows it. Shared ones are listed once.
+    sources: Tensor  # [predictions]
+    targets: Tensor  # [predictions]
+    # These are [trajectories, trained tokens of the longest], as the loss sees them.
+    mask: Tensor
+    sampler_logprobs: Tensor
+    predictions: Tensor  # which prediction each trained token is
+
+
+def make_packs(
+    trajectories: list[Trajectory], budget: int, device: torch.device, rank: int = 0, ranks: int = 1
+) -> list[Pack]:
+    """This rank's micro-batches, each within `budget` tokens unless it is a single trajectory.
+
+    All ranks work out the same plan and get equally many packs, since under FSDP every pass is a collective call.
+    """
+    ordered = sorted((t for t in trajectories if any(t.mask)), key=_inputs)
+    inputs = [_inputs(trajectory) for trajectory in ordered]
+    shared = [common_prefix(before, ids) for before, ids in pairwise([[], *inputs])]
+
+    def cut(limit: int) -> list[tuple[int, int, int]]:
+        """(tokens, start, stop) of consecutive runs that are filled up to the limit."""
+        runs: list[tuple[int, int, int]] = []
+        for i, ids in enumerate(inputs):
+            if runs and (tokens := runs[-1][0] + len(ids) - shared[i]) <= limit:
+                runs[-1] = (tokens, runs[-1][1], i + 1)
+            else:
+                runs.append((len(ids), i, i + 1))
+        return runs
+
+    # Ranks move in lockstep, so the packs should be even: take the smallest limit that needs no further round.
+    rounds = -(-len(cut(budget)) // ranks)
+    runs = sorted(cut(bisect_left(range(budget), True, key=lambda limit: len(cut(limit)) <= rounds * ranks)))
+    runs = [(0, 0, 0)] * (rounds * ranks - len(runs)) + runs
+    # Dealt there and back, so that no rank gets the largest of every round.
+    mine = [runs[turn * ranks + (rank if turn % 2 else ranks - 1 - rank)] for turn in range(rounds)]
+    return [_pack(ordered[start:stop], device) for _, start, stop in mine]
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _inputs(trajectory: Trajectory) -> list[int]:
+    """The last trained token is only predicted, and what follows it does not matter."""
+    return trajectory.ids[: len(trajectory.mask) - 1 - trajectory.mask[::-1].index(1)]
+
+
+def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
+    ids: list[int] = []
+    positions: list[int] = []
+    segments: list[tuple[int, list[int]]] = []  # (tokens added, path)
+    predictions: dict[tuple[int, int], int] = {}
+    slots: list[int] = []
+    before: list[int] = []
+    path: list[int] = []
+    for trajectory in trajectories:
+        inputs = _inputs(trajectory)
+        shared = common_prefix(before, inputs)
+        added = len(inputs) - shared
+        path = path[:shared] + list(range(len(ids), len(ids) + added))
+        ids += inputs[shared:]
+        positions += range(shared, len(inputs))
+        if added:
+            segments.append((added, path))
+        for prediction in compress(zip(path, trajectory.ids[1:], strict=False), trajectory.mask[1:]):
+            slots.append(predictions.setdefault(prediction, len(predictions)))
+        before = inputs
+    if not trajectories:  # a rank without work still takes its passes, over a token that predicts nothing
+        ids, positions, segments = [0], [0], [(1, [0])]
+
+    def integers(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    lengths = [trajectory.trained_tokens for trajectory in trajectories]
+    mask = torch.arange(max(lengths, default=0), device=device) < integers(lengths)[:, None]
+    logprobs = [logprob for t in trajectories for logprob in compress(t.logprobs, t.mask)]
+    return Pack(
+        trajectories=trajectories,
+        ids=integers(ids),
+        positions=integers(positions),
+        tree=Tree(
+            added=[added for added, _ in segments],
+            path_lengths=[len(path) for _, path in segments],
+            paths=integers([place for _, path in segments for place in path]),
+        ),
+        sources=integers([source for source, _ in predictions]),
+        targets=integers([target for _, target in predictions]),
+        mask=mask,
+        sampler_logprobs=mask.float().masked_scatter(mask, torch.tensor(logprobs, device=device)),
+        predictions=mask.long().masked_scatter(mask, integers(slots)),
+    )
