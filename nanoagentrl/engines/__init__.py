@@ -1,0 +1,33 @@
+"""Two engines behind one interface: plain PyTorch, and vLLM."""
+
+from importlib.util import find_spec
+
+from nanoagentrl import distributed
+from nanoagentrl.config import RolloutJobConfig
+from nanoagentrl.console import notice
+from nanoagentrl.engines.base import Completion, Engine, Request
+from nanoagentrl.engines.torch_engine import TorchEngine
+from nanoagentrl.engines.vllm_engine import VllmEngine, why_unusable
+from nanoagentrl.errors import UserError
+from nanoagentrl.models import ModelSpec
+
+__all__ = ["Completion", "Engine", "Request", "start_engine"]
+
+
+def start_engine(config: RolloutJobConfig, spec: ModelSpec, training: bool) -> Engine:
+    """An engine for training starts asleep, and gets its weights from the policy."""
+    if config.engine == "torch":
+        reason: str | None = "engine=torch"
+    else:
+        reason = why_unusable() if find_spec("vllm") else "vLLM is not installed"
+    if reason and config.engine == "vllm":
+        raise UserError(f"engine=vllm, but {reason}. See docs/gpu.md to install it, or set engine=torch.")
+    if config.vllm.tensor_parallel > 1 and (reason or distributed.RANKS > 1):
+        raise UserError(
+            "vllm.tensor_parallel needs vLLM and one driver process: run `python eval.py`, with no launcher."
+        )
+    notice(f"Engine: torch ({reason})." if reason else "Engine: vllm.")
+    engine = TorchEngine(spec) if reason else VllmEngine(spec, config, training)
+    if training:
+        engine.sleep()
+    return engine

@@ -1,0 +1,32 @@
+"""Drawing tokens for the PyTorch engine."""
+
+import torch
+from torch import Tensor
+
+from nanoagentrl.engines.base import Request
+
+
+def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> tuple[list[int], list[float]]:
+    """A token and its logprob for each row of [requests, vocabulary].
+
+    Each request brings its own uniform draw from [0, 1), so its tokens do not depend on who else is in the batch.
+    """
+    temperatures = torch.tensor([request.temperature or 1.0 for request in requests], device=logits.device)
+    logits = logits.float() / temperatures[:, None]
+    for row, request in enumerate(requests):
+        top_k = request.top_k if request.temperature else 1
+        if top_k is not None or request.top_p < 1:
+            logits[row] = _truncate(logits[row], top_k, request.top_p)
+    logprobs = logits.log_softmax(dim=-1)
+    cumulative = logprobs.exp().cumsum(dim=-1)
+    # The first token whose cumulative probability reaches a point in (0, total], which is never one of probability 0.
+    points = torch.tensor([[1 - draw] for draw in draws], device=logits.device) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[1] - 1)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+
+def _truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    best, tokens = logits.topk(min(top_k or len(logits), len(logits)))
+    probabilities = best.softmax(dim=0)
+    kept = probabilities.cumsum(dim=0) - probabilities < top_p
+    return torch.full_like(logits, -torch.inf).scatter(0, tokens[kept], best[kept])

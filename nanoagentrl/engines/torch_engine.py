@@ -1,0 +1,194 @@
+"""Continuous batching in plain PyTorch.
+
+Each running request owns a row of one KV cache, and the rows in use are always the first ones. A new request copies
+the longest prefix that any running or recently ended request has in the cache, and computes only the rest. So a group
+computes its prompt once, and a later turn only its tool output.
+"""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from nanoagentrl import distributed
+from nanoagentrl.attention import can_share_prefixes, causal_attention
+from nanoagentrl.engines.base import Completion, Engine, Request
+from nanoagentrl.engines.sampling import sample
+from nanoagentrl.models import ModelSpec, load_weights
+from nanoagentrl.packing import common_prefix
+
+_CACHED_ATTENTION = "nanoagentrl_cached"
+_PREFILL_TOKENS = 2048  # no more requests join a step once it has this many new tokens
+_WORTH_WAITING = 16  # a request waits a step if another is about to compute this many of its tokens
+
+
+@dataclass
+class _Sequence:
+    key: int
+    request: Request
+    ids: list[int]  # the request's, then those sampled
+    random: random.Random
+    logprobs: list[float] = field(default_factory=list)
+    reused: int = 0
+    computed: int = 0  # leading tokens whose keys and values are in the cache
+    past: Any = None  # transformers' own cache, on the plain path
+
+
+@dataclass
+class _Batch:
+    """A step's tokens in one line: first the newest token of every row, then each row's other new tokens."""
+
+    cache: Tensor
+    rows: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    visible: Tensor  # [rows, 1, 1, longest row]
+    prefills: list[tuple[int, int, int]]  # (row, start, stop)
+
+
+class TorchEngine(Engine):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self._batched = can_share_prefixes(spec.config)
+        attention = _CACHED_ATTENTION if self._batched else None
+        self._model = load_weights(spec, spec.dtype, attention).to(distributed.device()).eval()
+        self.sleep()
+
+    def add(self, key: int, request: Request) -> None:
+        self._waiting.append(_Sequence(key, request, list(request.ids), random.Random(request.seed)))
+
+    @torch.no_grad()
+    def step(self) -> dict[int, Completion]:
+        logits = self._forward_batched() if self._batched else self._forward_one_by_one()
+        running = self._running
+        tokens, logprobs = sample(logits, [s.request for s in running], [s.random.random() for s in running])
+        ended = {}
+        for row in reversed(range(len(running))):  # backwards, since a freed row is filled from the end
+            sequence = running[row]
+            sequence.computed = len(sequence.ids)
+            sequence.ids.append(tokens[row])
+            sequence.logprobs.append(logprobs[row])
+            stopped = tokens[row] in sequence.request.stop_ids
+            if stopped or len(sequence.logprobs) == sequence.request.max_tokens:
+                sampled = sequence.ids[len(sequence.request.ids) :]
+                ended[sequence.key] = Completion(sampled, sequence.logprobs, stopped, sequence.reused)
+                self._free(row)
+        return ended
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        own = self._model.state_dict()
+        for name, tensor in weights:
+            own[name].copy_(tensor)
+        self.sleep()
+
+    def sleep(self) -> None:
+        self._waiting: list[_Sequence] = []
+        self._running: list[_Sequence] = []
+        self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
+        self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]
+
+    def wake(self) -> None:
+        """The cache grows as it is needed."""
+
+    def _forward_batched(self) -> Tensor:
+        self._admit()
+        running, device = self._running, self._model.device
+        places = [(row, len(s.ids) - 1) for row, s in enumerate(running)]
+        prefills = [(row, s.computed, len(s.ids) - 1) for row, s in enumerate(running) if s.computed < len(s.ids) - 1]
+        places += [(row, position) for row, start, stop in prefills for position in range(start, stop)]
+        ids = torch.tensor([running[row].ids[position] for row, position in places], device=device)
+        rows, positions = torch.tensor(places, device=device).T
+        longest = max(len(s.ids) for s in running)
+        self._reserve(len(running), longest)
+        visible = torch.arange(longest, device=device) <= positions[: len(running), None, None, None]
+        return self._model(
+            input_ids=ids[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=torch.arange(len(running), device=device),
+            batch=_Batch(self._cache, rows, positions, visible, prefills),
+        ).logits[0]
+
+    def _forward_one_by_one(self) -> Tensor:
+        """For models with recurrent state or sliding windows: right, but with no batching and no reuse."""
+        self._running += self._waiting
+        self._waiting = []
+        logits = []
+        for sequence in self._running:
+            ids = torch.tensor([sequence.ids[sequence.computed :]], device=self._model.device)
+            output = self._model(input_ids=ids, past_key_values=sequence.past, use_cache=True, logits_to_keep=1)
+            sequence.past = output.past_key_values
+            logits.append(output.logits[0, -1])
+        return torch.stack(logits)
+
+    def _admit(self) -> None:
+        joined: list[_Sequence] = []
+        waiting, self._waiting = sorted(self._waiting, key=lambda s: s.request.priority), []
+        self._reserve(len(self._running) + len(waiting), max((len(s.ids) for s in waiting), default=0))
+        cached = [*self._ended, *((s.ids[: s.computed], self._cache[:, :, row]) for row, s in enumerate(self._running))]
+        for sequence in waiting:
+            context = sequence.ids[:-1]  # the last token is always computed, for its logits
+            matches = ((common_prefix(context, ids), source) for ids, source in cached)
+            reused, source = max(matches, key=lambda match: match[0], default=(0, None))
+            is_full = sum(len(s.ids) - s.computed for s in joined) >= _PREFILL_TOKENS
+            if is_full or any(common_prefix(context, s.ids) >= reused + _WORTH_WAITING for s in joined):
+                self._waiting.append(sequence)
+                continue
+            if source is not None:
+                self._cache[:, :, len(self._running), :, :reused] = source[:, :, :, :reused]
+            sequence.reused = sequence.computed = reused
+            self._running.append(sequence)
+            joined.append(sequence)
+
+    def _free(self, row: int) -> None:
+        sequence, last = self._running[row], self._running.pop()
+        if self._batched:
+            self._ended.append((sequence.ids[:-1], self._cache[:, :, row, :, : sequence.computed].clone()))
+            if len(self._ended) > self._cache.shape[2]:
+                self._ended.popleft()
+        if last is not sequence:
+            self._running[row] = last
+            if self._batched:
+                length = last.computed
+                self._cache[:, :, row, :, :length] = self._cache[:, :, len(self._running), :, :length]
+
+    def _reserve(self, rows: int, tokens: int) -> None:
+        old, config = self._cache, self._model.config
+        if rows <= old.shape[2] and tokens <= old.shape[4]:
+            return
+        tokens = old.shape[4] if tokens <= old.shape[4] else tokens + max(128, tokens // 4)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        shape = (config.num_hidden_layers, 2, max(rows, old.shape[2]), config.num_key_value_heads, tokens, head_size)
+        # Zeros, because a masked NaN would still spoil the sum.
+        self._cache = torch.zeros(shape, dtype=self._model.dtype, device=self._model.device)
+        if old.numel():
+            self._cache[:, :, : old.shape[2], :, : old.shape[4]] = old
+
+
+def _cached_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, batch: _Batch, **_: Any
+) -> tuple[Tensor, None]:
+    keys, values = batch.cache[module.layer_idx]  # each [rows, KV heads, tokens, head size]
+    keys[batch.rows, :, batch.positions] = key[0].transpose(0, 1)
+    values[batch.rows, :, batch.positions] = value[0].transpose(0, 1)
+    rows, longest = batch.visible.shape[0], batch.visible.shape[-1]
+    newest, *others = query.split([rows, *(stop - start for _, start, stop in batch.prefills)], dim=2)
+    # The query heads that share a KV head go in as a short sequence, so the cache is read in place.
+    grouped = newest[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
+    decoded = scaled_dot_product_attention(
+        grouped, keys[:rows, :, :longest], values[:rows, :, :longest], batch.visible, scale=scaling
+    )
+    outputs = [decoded.flatten(1, 2)]  # each [tokens, heads, head size]
+    for queries, (row, _start, stop) in zip(others, batch.prefills, strict=True):
+        output = causal_attention(queries, keys[None, row, :, :stop], values[None, row, :, :stop], scaling)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register(_CACHED_ATTENTION, _cached_attention)

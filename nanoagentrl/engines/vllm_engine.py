@@ -1,0 +1,125 @@
+"""vLLM inside this process, stepped directly."""
+
+import os
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nanoagentrl import distributed
+from nanoagentrl.config import RolloutJobConfig
+from nanoagentrl.engines.base import Completion, Engine, Request
+from nanoagentrl.models import ModelSpec
+
+
+def why_unusable() -> str | None:
+    """Imports the installed vLLM, and says what keeps it from running here, if anything."""
+    _set_environment()
+    try:
+        from vllm.platforms import current_platform
+    except Exception as error:  # a build for another torch or CUDA fails in many ways
+        return f"vLLM does not import: {error}"
+    if current_platform.device_type != distributed.device().type:
+        return f"the installed vLLM is not built for this machine's {distributed.device().type}"
+    return None
+
+
+class VllmEngine(Engine):
+    def __init__(self, spec: ModelSpec, config: RolloutJobConfig, training: bool) -> None:
+        super().__init__()
+        _set_environment()
+        from vllm import LLM
+
+        on_gpu = distributed.device().type == "cuda"
+        rollout = config.rollout
+        self._llm = LLM(
+            spec.name,
+            dtype=str(spec.dtype).removeprefix("torch."),
+            max_model_len=rollout.max_prompt_tokens + rollout.max_response_tokens,
+            max_num_seqs=rollout.max_in_flight,
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # or the checkpoint's defaults would fill in for sampling options
+            logprobs_mode="processed_logprobs",  # the default leaves the temperature out
+            enable_prefix_caching=True,
+            scheduling_policy="priority",
+            disable_log_stats=False,  # for the count of preemptions
+            seed=config.seed % 2**31,
+            enforce_eager=config.vllm.eager or not on_gpu,
+            gpu_memory_utilization=config.vllm.memory_share,
+            enable_sleep_mode=training and on_gpu,
+            tensor_parallel_size=config.vllm.tensor_parallel,
+            distributed_executor_backend="external_launcher" if distributed.RANKS > 1 else None,
+            # The policy sends all weights. A tied head would silently miss them, so here it is a tensor of its own.
+            load_format="dummy" if training else "auto",
+            hf_overrides={"tie_word_embeddings": False} if training else {},
+        )
+        self._engine = self._llm.llm_engine
+        self._unfinished: set[str] = set()
+        self._asleep: set[str] = set()
+
+    def add(self, key: int, request: Request) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        params = SamplingParams(
+            max_tokens=request.max_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k or 0,
+            seed=request.seed,
+            stop_token_ids=request.stop_ids,
+            ignore_eos=True,  # stop on the request's ids and no others
+            logprobs=0,  # of the sampled token alone
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self._engine.add_request(str(key), {"prompt_token_ids": request.ids}, params, priority=request.priority)
+        self._unfinished.add(str(key))
+
+    def step(self) -> dict[int, Completion]:
+        ended = {}
+        for result in self._engine.step():
+            output = result.outputs[0]
+            ids = list(output.token_ids)
+            logprobs = [top[token].logprob for token, top in zip(ids, output.logprobs, strict=True)]
+            stopped = output.finish_reason == "stop"
+            ended[int(result.request_id)] = Completion(ids, logprobs, stopped, result.num_cached_tokens or 0)
+            self._unfinished.remove(result.request_id)
+        return ended
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._drain()
+        torch.cuda.empty_cache()  # vLLM cannot map memory that PyTorch's allocator still holds
+        self._wake("weights")  # not the KV cache yet: its room is needed for gathering the weights
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept prefixes that were cached under the old weights.")
+
+    def sleep(self) -> None:
+        self._drain()
+        counters = [metric for metric in self._llm.get_metrics() if metric.name == "vllm:num_preemptions"]
+        self.preemptions = int(sum(counter.value for counter in counters))
+        if not self._asleep:
+            self._llm.sleep(level=2)  # drops the weights too, as all of them are about to change
+            self._asleep = {"weights", "kv_cache"}
+
+    def wake(self) -> None:
+        torch.cuda.empty_cache()
+        self._wake("kv_cache")
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            self._llm.wake_up(tags=[part])
+            self._asleep.remove(part)
+
+    def _drain(self) -> None:
+        if self._unfinished:
+            self._engine.abort_request(list(self._unfinished))
+            self._unfinished.clear()
+
+
+def _set_environment() -> None:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")  # GB; the CPU build would take most of the memory
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
