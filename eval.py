@@ -1,0 +1,80 @@
+"""Samples n rollouts for each problem and reports avg@n, pass@k and maj@n, or grades stored responses.
+
+python eval.py [FILE.yaml ...] [key=value ...]
+python eval.py model=runs/demo/rl/model data=problems.jsonl n=8 out=runs/eval
+python eval.py data=problems.jsonl responses=responses.jsonl out=runs/regraded
+"""
+
+from nanoagentrl.config import EvalConfig, sources
+from nanoagentrl.options import parse_command_line
+
+if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mistyped key answer at once
+    arguments = parse_command_line(EvalConfig, __doc__)
+
+import json
+from pathlib import Path
+
+from nanoagentrl import distributed, evaluation, interrupt, scores
+from nanoagentrl.console import notice, say
+from nanoagentrl.data import Problem, load_problems
+from nanoagentrl.engines import start_engine
+from nanoagentrl.errors import UserError
+from nanoagentrl.files import Row, replace_text, write_rows
+from nanoagentrl.graders import Grader
+from nanoagentrl.inputs import check_context, fitting_problems, show_problems
+from nanoagentrl.models import read_model
+from nanoagentrl.rollout import Agent
+from nanoagentrl.run import launch, run_folder
+from nanoagentrl.sandbox import Sandbox
+from nanoagentrl.tools import Toolbox
+
+
+def main(config: EvalConfig) -> None:
+    problems = load_problems(sources(config.data), config.problems, config.limit)
+    with Sandbox(config.sandbox) as sandbox, Grader(config.grader, sandbox) as grader:
+        if config.responses and not config.check:
+            return regrade(config, config.responses, problems, grader)
+
+        tools = Toolbox(config.tools, sandbox)
+        spec = read_model(config.model, tools.schemas, config.precision)
+        check_context(spec, config.rollout)
+        fitting_problems(problems, spec.protocol, config.rollout.max_prompt_tokens)  # for its report: all count here
+        if config.check == "data":
+            return show_problems(problems, spec.protocol)
+
+        with run_folder("eval", config, ([p.messages, p.truth] for p in problems)) as out:
+            stored = evaluation.stored_rows(out, problems)
+            done = set(distributed.gather([(row["benchmark"], row["index"], row["sample"]) for row in stored]))
+            if done:
+                notice(f"Resuming with {len(done)} samples done.")
+            attempts = evaluation.attempts_at(problems, config.n, config.seed)
+            attempts = [a for a in attempts if (a.problem.source, a.problem.index, a.sample) not in done]
+            if any(distributed.gather([bool(attempts)])):
+                agent = Agent(start_engine(config, spec, training=False), spec.protocol, tools, grader, config.rollout)
+                (out / "summary.json").unlink(missing_ok=True)  # of a smaller n
+                with interrupt.deferred():
+                    evaluation.sample_into(out, agent, attempts)
+            rows = [row for row in evaluation.stored_rows(out, problems) if row["sample"] < config.n]
+            if distributed.RANK == 0:
+                report(out, problems, rows, grader)
+
+
+def regrade(config: EvalConfig, path: str, problems: list[Problem], grader: Grader) -> None:
+    if distributed.RANKS > 1:
+        raise UserError("Grading stored responses needs no GPU. Run `python eval.py`, with no launcher.")
+    responses = evaluation.read_responses(path, problems)
+    with run_folder("eval", config, ([p.index, p.truth, text] for p, text in responses)) as out:
+        rows = evaluation.grade_responses(responses, grader)
+        write_rows(out / "trajectories.jsonl", rows)
+        report(out, problems, rows, grader)
+
+
+def report(out: Path, problems: list[Problem], rows: list[Row], grader: Grader) -> None:
+    summary = scores.summarize(problems, rows, grader)
+    replace_text(out / "summary.json", [json.dumps(summary, indent=2)])
+    evaluation.export_livecodebench(out, problems, rows)
+    say(scores.table(summary))
+
+
+if __name__ == "__main__":
+    launch(main, arguments)

@@ -1,0 +1,96 @@
+"""`check=preflight`: every phase of an RL step once, at full size, so that a fault shows in minutes and not hours."""
+
+import math
+import random
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from torch.distributed.tensor import DTensor
+
+from nanoagentrl import checkpoint, distributed
+from nanoagentrl.colocation import engine_awake
+from nanoagentrl.config import RlConfig
+from nanoagentrl.console import say
+from nanoagentrl.data import Problem
+from nanoagentrl.errors import UserError
+from nanoagentrl.metrics import Meter
+from nanoagentrl.optimizer import Optimizer
+from nanoagentrl.policy import Policy
+from nanoagentrl.rollout import Agent, rollout_groups
+from nanoagentrl.trajectory import Trajectory
+from nanoagentrl.update import check_logprob_gap, score, update
+
+_RESPONSE_TOKENS = 512  # enough to compare logprobs; vLLM takes its whole KV cache however little it generates
+
+
+def preflight(
+    config: RlConfig,
+    problems: list[Problem],
+    agent: Agent,
+    policy: Policy,
+    reference: Policy | None,
+    optimizer: Optimizer,
+    out: Path,
+) -> None:
+    """Leaves no result in `out`, so the same command without `check` can start there."""
+    meter = Meter()
+    short = replace(config.rollout, max_response_tokens=min(_RESPONSE_TOKENS, config.rollout.max_response_tokens))
+    some = [problems[i % len(problems)] for i in range(distributed.RANKS)]
+
+    def generate_and_compare(when: str) -> None:
+        with engine_awake(agent.engine, policy, optimizer, meter), meter.phase("generate"):
+            groups = rollout_groups(replace(agent, config=short), some, config.batch.samples, when)
+        _, measured = score(policy, None, [[trajectory for group in groups for trajectory in group]])
+        say(f"logprob_gap {when}: {measured['logprob_gap']:.2g}")
+        check_logprob_gap(measured["logprob_gap"], config.loss, policy.spec.dtype)
+
+    generate_and_compare("at the start")
+    with meter.phase("score"):
+        mini_batches, _ = score(policy, reference, [_longest_batch(config, policy.spec.config.vocab_size)])
+    with meter.phase("update"):
+        norm = update(policy, optimizer, mini_batches, config.loss, config.optimizer.lr)["grad_norm"]
+    say(f"Updated on {mini_batches[0].tokens} tokens, with a gradient norm of {norm:.2g}.")
+    if not math.isfinite(norm):
+        raise UserError("The gradient is not finite. Try precision=float32 or policy.share_prefixes=false.")
+
+    with tempfile.TemporaryDirectory(dir=out, prefix="preflight_") as own:
+        scratch = Path(distributed.gather([own])[0])
+        with meter.phase("save"):
+            checkpoint.save(scratch, 1, optimizer, keep=1)
+            policy.save(scratch)
+        saved = _checksum(optimizer)
+        for state in optimizer.state().values():
+            state["weight"].zero_()
+        with meter.phase("reload"):
+            checkpoint.restore(scratch, optimizer)
+        if any(distributed.gather([_checksum(optimizer) != saved])):
+            raise UserError(f"A checkpoint in {out} did not read back as it was written. Try `out` on another disk.")
+    generate_and_compare("after the update and a reload")
+
+    values = meter.values()
+    say(f"\n{'phase':<10}{'seconds':>9}{'peak GB':>9}")
+    for phase in ("sync", "generate", "sleep", "score", "update", "save", "reload"):
+        say(f"{phase:<10}{values[f'seconds/{phase}']:>9.1f}{values[f'peak_gb/{phase}']:>9.1f}")
+    say("Preflight passed.")
+
+
+def _longest_batch(config: RlConfig, vocabulary: int) -> list[Trajectory]:
+    """Random rollouts of the greatest length: two full passes for each rank, as the second also holds a gradient."""
+    prompt, response = config.rollout.max_prompt_tokens, config.rollout.max_response_tokens
+    per_pass = max(1, (config.policy.micro_batch_tokens - prompt) // response)
+    draw = random.Random(0)
+    prompt_ids = draw.choices(range(vocabulary), k=prompt)
+    batch = []
+    for number in range(2 * per_pass * distributed.RANKS):
+        trajectory = Trajectory(advantage=(-1.0) ** number)
+        trajectory.append(prompt_ids)
+        trajectory.append(draw.choices(range(vocabulary), k=response), [-math.log(vocabulary)] * response)
+        batch.append(trajectory)
+    return batch
+
+
+def _checksum(optimizer: Optimizer) -> list[float]:
+    """Of this rank's shards."""
+    tensors = [tensor for state in optimizer.state().values() for tensor in state.values()]
+    return [(tensor.to_local() if isinstance(tensor, DTensor) else tensor).sum().item() for tensor in tensors]

@@ -1,0 +1,119 @@
+"""RL on rollouts that interleave generation with tool calls. The defaults are DemyAgent's GRPO-TCR.
+
+python train_rl.py [FILE.yaml ...] [key=value ...]
+torchrun --nproc-per-node 8 train_rl.py configs/rl/grpo_tcr.yaml
+"""
+
+from nanoagentrl.config import RlConfig, sources
+from nanoagentrl.options import parse_command_line
+
+if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mistyped key answer at once
+    arguments = parse_command_line(RlConfig, __doc__)
+
+from contextlib import ExitStack
+
+import torch
+
+from nanoagentrl import checkpoint, distributed, interrupt, metrics
+from nanoagentrl.advantage import group_advantages, tied_groups
+from nanoagentrl.batches import batches, total_steps
+from nanoagentrl.colocation import engine_awake
+from nanoagentrl.data import load_problems, mix
+from nanoagentrl.engines import start_engine
+from nanoagentrl.evaluation import validate
+from nanoagentrl.graders import Grader
+from nanoagentrl.inputs import check_context, fitting_problems, show_problems
+from nanoagentrl.models import read_model
+from nanoagentrl.optimizer import Optimizer, learning_rate
+from nanoagentrl.policy import Policy
+from nanoagentrl.preflight import preflight
+from nanoagentrl.reward import reward
+from nanoagentrl.rollout import Agent, rollout_groups
+from nanoagentrl.run import launch, run_folder
+from nanoagentrl.sandbox import Sandbox
+from nanoagentrl.tools import Toolbox
+from nanoagentrl.update import check_logprob_gap, score, update
+
+
+def main(config: RlConfig) -> None:
+    with ExitStack() as stack:
+        # All that can be refused comes before the weights.
+        problems = load_problems(sources(config.data), config.problems, config.limit)
+        benchmarks = []
+        if config.validation.data is not None:
+            names = sources(config.validation.data, "validation.data")
+            benchmarks = load_problems(names, config.problems, config.validation.limit)
+        sandbox = stack.enter_context(Sandbox(config.sandbox))
+        grader = stack.enter_context(Grader(config.grader, sandbox))
+        tools = Toolbox(config.tools, sandbox)
+        spec = read_model(config.model, tools.schemas, config.precision)
+        check_context(spec, config.rollout)
+        problems = fitting_problems(problems, spec.protocol, config.rollout.max_prompt_tokens)
+        steps = total_steps(config, len(mix(problems, config.problems, config.seed)), config.batch.problems)
+        if config.check == "data":
+            return show_problems(problems + benchmarks, spec.protocol)
+        out = stack.enter_context(run_folder("rl", config, ([p.messages, p.truth] for p in problems)))
+
+        engine = start_engine(config, spec, training=True)
+        agent = Agent(engine, spec.protocol, tools, grader, config.rollout)
+        policy = Policy(spec, config.policy, config.rollout.temperature, config.seed)
+        reference = policy.reference() if config.loss.kl else None
+        optimizer = Optimizer(policy.parameters, config.optimizer)
+        if config.check == "preflight":
+            return preflight(config, problems, agent, policy, reference, optimizer, out)
+        step = checkpoint.restore(out, optimizer)
+        metrics.forget_after(out, step)
+        stream = batches(lambda seed: mix(problems, config.problems, seed), config.batch.problems, config.seed, step)
+
+        stack.enter_context(interrupt.deferred())
+        while step < steps and not interrupt.requested():
+            meter = metrics.Meter()
+            failures, preemptions = sandbox.failures, engine.preemptions
+
+            # 1. Roll out a group of graded trajectories for each problem. Every rank ends up with all of them.
+            with engine_awake(engine, policy, optimizer, meter), meter.phase("generate"):
+                groups = rollout_groups(agent, next(stream), config.batch.samples, f"{config.seed}/{step}")
+            if interrupt.requested():
+                break
+            trajectories = [trajectory for group in groups for trajectory in group]
+
+            # 2. Reward each trajectory, and compare it with its group.
+            for trajectory in trajectories:
+                trajectory.reward = reward(trajectory, config.reward, config.rollout.max_response_tokens)
+            rewards = torch.tensor([[t.reward for t in group] for group in groups])  # [problems, samples]
+            for trajectory, advantage in zip(trajectories, group_advantages(rewards).flatten().tolist(), strict=True):
+                trajectory.advantage = advantage
+
+            # 3. Take the logprobs before any update, and check them against the sampler's.
+            updates = config.batch.updates
+            splits = [[t for group in groups[i::updates] for t in group] for i in range(updates)]
+            with meter.phase("score"):
+                mini_batches, measured = score(policy, reference, splits)
+            check_logprob_gap(measured["logprob_gap"], config.loss, spec.dtype)
+
+            # 4. Update once for each mini-batch.
+            step += 1
+            lr = learning_rate(config.optimizer, step, steps)
+            with meter.phase("update"):
+                measured |= update(policy, optimizer, mini_batches, config.loss, lr)
+
+            # 5. Evaluate, log and save.
+            if benchmarks and (step % config.validation.every == 0 or step == steps):
+                with engine_awake(engine, policy, optimizer, meter), meter.phase("validate"):
+                    measured |= validate(agent, benchmarks, config.validation, config.seed)
+            measured |= {"tied_groups": tied_groups(rewards).float().mean().item(), "lr": lr}
+            measured |= distributed.add_up(
+                {"sandbox_failures": sandbox.failures - failures, "preemptions": engine.preemptions - preemptions}
+            )
+            metrics.log_step(out, step, steps, metrics.rollout_metrics(trajectories) | measured | meter.values())
+            metrics.store_groups(out, step, groups[: config.batch.stored_groups])
+            if step % config.checkpoint.every == 0:
+                checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+
+        checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+        if step >= steps:
+            policy.save(out)
+
+
+if __name__ == "__main__":
+    launch(main, arguments)
