@@ -52,7 +52,8 @@ def main(config: RlConfig) -> None:
         steps = total_steps(config, len(mix(problems, config.problems, config.seed)), config.batch.problems)
         if config.check == "data":
             return show_problems(problems + benchmarks, spec.protocol)
-        out = stack.enter_context(run_folder("rl", config, ([p.messages, p.truth] for p in problems)))
+        if config.check != "preflight":
+            out = stack.enter_context(run_folder("rl", config, ([p.messages, p.truth] for p in problems)))
 
         engine = start_engine(config, spec, training=True)
         agent = Agent(engine, spec.protocol, tools, grader, config.rollout)
@@ -60,7 +61,7 @@ def main(config: RlConfig) -> None:
         reference = policy.reference() if config.loss.kl else None
         optimizer = Optimizer(policy.parameters, config.optimizer)
         if config.check == "preflight":
-            return preflight(config, problems, agent, policy, reference, optimizer, out)
+            return preflight(config, problems, agent, policy, reference, optimizer)
         step = checkpoint.restore(out, optimizer)
         metrics.forget_after(out, step)
         stream = batches(lambda seed: mix(problems, config.problems, seed), config.batch.problems, config.seed, step)

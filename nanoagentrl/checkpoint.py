@@ -6,6 +6,7 @@ The learning rate, the position in the data and every random draw are functions 
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
@@ -16,6 +17,7 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.optimizer import Optimizer
 
 _VERSION = 1
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # a single process is meant
 
 
 def save(out: Path, step: int, optimizer: Optimizer, keep: int) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,7 @@ def joined() -> Iterator[None]:
     dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS, timeout=_TIMEOUT)
     _host_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(store.clone(), done), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(cast(Any, store).clone(), done), daemon=True)
     watcher.start()
     try:
         yield

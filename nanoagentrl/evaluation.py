@@ -103,7 +103,8 @@ def read_responses(path: str, problems: list[Problem]) -> list[tuple[Problem, st
 
 def grade_responses(responses: list[tuple[Problem, str]], grader: Grader) -> list[Row]:
     grades = interrupt.run_all([grader.grade(problem, text) for problem, text in responses])
-    rows, seen = [], Counter[tuple[str, int]]()
+    rows: list[Row] = []
+    seen: Counter[tuple[str, int]] = Counter()
     for (problem, text), grade in zip(responses, grades, strict=True):
         messages = [*problem.messages, {"role": "assistant", "content": text}]
         sample = seen[problem.source, problem.index]
@@ -117,7 +118,7 @@ def grade_responses(responses: list[tuple[Problem, str]], grader: Grader) -> lis
 
 def export_livecodebench(out: Path, problems: list[Problem], rows: list[Row]) -> None:
     """The file that LiveCodeBench's own custom evaluator takes, if any of the problems are from there."""
-    ids = {(p.source, p.index): p.id for p in problems if p.id and "livecodebench" in p.layout.lower()}
+    ids = {(p.source, p.index): p.id for p in problems if p.layout == "livecodebench"}
     programs = defaultdict(list)
     for row in rows:
         if question := ids.get((row["benchmark"], row["index"])):

@@ -52,9 +52,7 @@ def parse(schema: type[_Config], arguments: Sequence[str], description: str | No
     merged = OmegaConf.structured(schema)
     for argument in arguments:
         try:
-            layer = _read(argument)
-            _refuse_unknown_keys(OmegaConf.to_container(layer), keys, argument)
-            merged = OmegaConf.merge(merged, layer)
+            merged = OmegaConf.merge(merged, _known(OmegaConf.to_container(_read(argument)), keys, argument))
         except (OmegaConfBaseException, yaml.YAMLError, OSError, TypeError, ValueError) as error:
             raise UserError(f"{argument}: {_explain(error)}") from error
     try:
@@ -84,24 +82,26 @@ def _read(argument: str) -> Any:
         return OmegaConf.load(file)
 
 
-def _refuse_unknown_keys(layer: Any, keys: list[str], argument: str, prefix: str = "") -> None:
+def _known(layer: Any, keys: list[str], argument: str, prefix: str = "") -> dict[str, Any]:
+    """The layer, if all its keys are known. A section with nothing under it changes nothing."""
     if not isinstance(layer, dict):
         inside = ", ".join(key for key in keys if key.startswith(prefix))
         raise UserError(f"{argument}: {prefix[:-1] or 'a config file'} must hold `key: value` pairs, of: {inside}.")
     for name, value in layer.items():
         key = f"{prefix}{name}"
         if any(known.startswith(key + ".") for known in keys):
-            _refuse_unknown_keys(value, keys, argument, key + ".")
+            layer[name] = _known({} if value is None else value, keys, argument, key + ".")
         elif key not in keys:
             while isinstance(value, dict) and value:  # a misspelt section: match on the whole key
                 name, value = next(iter(value.items()))
                 key += f".{name}"
-            close = [known for known in keys if known.split(".")[-1] == name]
-            close = close or difflib.get_close_matches(key.lower(), keys, n=1)
+            same_name = [known for known in keys if known.split(".")[-1] == name]
+            close = difflib.get_close_matches(key.lower(), same_name or keys, n=1) or same_name
             hint = f"Did you mean {' or '.join(close)}?" if close else "--help lists the keys."
             raise UserError(f"{argument}: unknown key {key}. {hint}")
         elif "." in name:
             raise UserError(f"{argument}: in a file, write {key} as a section with its key indented below it.")
+    return layer
 
 
 def _explain(error: Exception) -> str:

@@ -31,9 +31,10 @@ def preflight(
     policy: Policy,
     reference: Policy | None,
     optimizer: Optimizer,
-    out: Path,
 ) -> None:
-    """Leaves no result in `out`, so the same command without `check` can start there."""
+    """Tries saving in a temporary folder inside `out`, and leaves nothing there."""
+    out = Path(config.out or "runs")
+    out.mkdir(parents=True, exist_ok=True)
     meter = Meter()
     short = replace(config.rollout, max_response_tokens=min(_RESPONSE_TOKENS, config.rollout.max_response_tokens))
     some = [problems[i % len(problems)] for i in range(distributed.RANKS)]

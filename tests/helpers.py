@@ -116,6 +116,17 @@ def random_groups(seed, groups=3, samples=4, longest=12):
     return trajectories
 
 
+def long_group(tokens):
+    """Two responses to one prompt, which make a pack of about this many tokens."""
+    draw = random.Random(0)
+    prompt, group = draw.choices(range(300), k=tokens // 10), [Trajectory(), Trajectory()]
+    for trajectory in group:
+        response = draw.choices(range(300), k=tokens * 9 // 20)
+        trajectory.append(prompt)
+        trajectory.append(response, [0.0] * len(response))
+    return group
+
+
 def gradients(model):
     return {name: p.grad.detach().float().cpu().clone() for name, p in model.named_parameters() if p.grad is not None}
 

@@ -10,6 +10,7 @@ from helpers import (
     GradientRecorder,
     gradients,
     load_policy,
+    long_group,
     plain_logprobs,
     plain_model,
     random_groups,
@@ -147,9 +148,7 @@ def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(mo
         measured = update(policy, recorder, mini_batches, config, 0.0)
         assert measured["loss"] == pytest.approx(expected.item(), abs=1e-5)
         assert relative_error(recorder.steps[0], gradients(plain)) < 2e-5
-        assert (
-            measured["clip_low"] + measured["clip_high"] > 0 and measured.get("clip_dual", 1) >= (name == "tcr") * 1e-9
-        )
+        assert measured["clip_low"] + measured["clip_high"] > 0 and (name != "tcr" or measured["clip_dual"] > 0)
 
 
 def test_under_bfloat16_the_gradient_is_the_same_to_its_rounding(models):
@@ -174,13 +173,9 @@ def test_sft_loss_and_gradient_match_transformers_own(models, layout):
     assert relative_error(gradients(policy.model), gradients(plain)) < 1e-5
 
 
-def saved_for_backward(policy, length):
-    """Bytes that autograd keeps for two responses of `length` tokens to one prompt, weights aside."""
-    trajectories = [Trajectory(), Trajectory()]
-    for number, trajectory in enumerate(trajectories):
-        trajectory.append([1] * 50)
-        trajectory.append([number + 2] * length, [0.0] * length)
-    (pack,), storages = policy.pack(trajectories), {}
+def saved_for_backward(policy, tokens):
+    """Bytes that autograd keeps for a pack of this size, weights aside."""
+    (pack,), storages = policy.pack(long_group(tokens)), {}
 
     def note(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -195,9 +190,9 @@ def saved_for_backward(policy, length):
 
 def test_trap_21_autograd_keeps_neither_logits_nor_attention_masks(models):
     wide = load_policy(models(vocab_size=20000), micro_batch_tokens=10**6)
-    assert saved_for_backward(wide, 200) < 400 * 20000 * 4 / 4
+    assert saved_for_backward(wide, 400) < 400 * 20000 * 4 / 4
     narrow = load_policy(models(), micro_batch_tokens=10**6)
-    assert saved_for_backward(narrow, 2000) < 4.05 * saved_for_backward(narrow, 500)
+    assert saved_for_backward(narrow, 4000) < 4.05 * saved_for_backward(narrow, 1000)
 
 
 def test_trap_19_a_tiny_update_moves_a_bfloat16_checkpoint(models, tmp_path):

@@ -1,0 +1,54 @@
+# DemyAgent's GRPO-TCR: Token-level loss, Clip-higher, and overlong Reward shaping. For 8 GPUs of 80 GB.
+# The 7B run is the same, with model=runs/sft_qwen2_5_7b/model and another `out`.
+model: runs/sft_qwen3_4b/model
+data: Gen-Verse/Open-AgentRL-30K
+out: runs/grpo_tcr
+epochs: 3
+batch:
+  problems: 64
+  samples: 16
+  updates: 4
+rollout:
+  max_prompt_tokens: 2560
+  max_response_tokens: 20480
+  max_turns: 16
+reward:
+  tool_bonus: reference
+  overlong_buffer: 4096
+loss:
+  ratio: token
+  average: token
+  clip_low: 0.2
+  clip_high: 0.28
+  dual_clip: 10.0
+  kl: 0.0
+optimizer:
+  lr: 1.0e-6
+policy:
+  micro_batch_tokens: 23040
+  gradient_checkpointing: true
+checkpoint:
+  every: 5
+grader:
+  code_score: fraction
+  code_timeout: 30.0
+problems:
+  math_template: &stepwise |-
+    Work through this problem one step at a time.
+
+    {question}
+
+    The code interpreter can do calculations and check your results. **Make a plan before you call it.**
+    When you are sure, make no more calls and put the final answer, without units, in \boxed{}.
+  short_template: *stepwise
+  choice_template: |-
+    Work through this multiple-choice question one step at a time.
+
+    {question}
+
+    The code interpreter can do calculations and check your results. **Make a plan before you call it.**
+    When you are sure, make no more calls and put the letter of your choice in \boxed{}.
+  code_template: |-
+    {question}
+
+    Plan your solution, then test it with the code interpreter. End with the whole program in one ```python code block.

@@ -1,0 +1,48 @@
+"""One update on fixed trajectories. The tests run it on one rank and on two: python one_update.py MODEL RESULT"""
+
+import sys
+
+import torch
+from helpers import load_policy, random_groups
+
+from nanoagentrl import distributed
+from nanoagentrl.config import LossConfig, OptimizerConfig
+from nanoagentrl.optimizer import Optimizer
+from nanoagentrl.update import score, update
+
+SETTINGS = {
+    "full": {"micro_batch_tokens": 70},
+    "lora": {"lora_rank": 4, "gradient_checkpointing": True},
+    "plain": {"share_prefixes": False},
+    "bfloat16": {"precision": "bfloat16", "gradient_checkpointing": True},
+    "bfloat16 lora": {"precision": "bfloat16", "lora_rank": 4},
+}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().float().cpu().clone()
+
+
+def update_with(model, settings):
+    policy = load_policy(model, **settings)
+    optimizer, gradients = Optimizer(policy.parameters, OptimizerConfig(max_grad_norm=0.1)), []
+    step = optimizer.step
+
+    def recorded_step(lr):
+        gradients.append({name: whole(parameter.grad) for name, parameter in policy.parameters.items()})
+        return step(lr)
+
+    optimizer.step = recorded_step
+    # The second split gives one rank less work, and the third gives it none.
+    splits = [random_groups(0), random_groups(1, 1, 3), random_groups(2, 1, 1)]
+    mini_batches, scored = score(policy, policy.reference(), splits)
+    measured = update(policy, optimizer, mini_batches, LossConfig(kl=0.1, entropy=0.1, clip_low=1, clip_high=9), 1e-4)
+    weights = {name: whole(tensor) for name, tensor in policy.weights()}
+    return {"gradients": gradients, "weights": weights, "metrics": scored | measured}
+
+
+if __name__ == "__main__":
+    with distributed.joined():
+        results = {name: update_with(sys.argv[1], settings) for name, settings in SETTINGS.items()}
+        if distributed.RANK == 0:
+            torch.save(results, sys.argv[2])
