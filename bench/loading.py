@@ -1,4 +1,4 @@
-"""Time and peak memory of load_problems at 30,000 and 300,000 generated rows, each load in a fresh process.
+"""CPU time and peak memory of load_problems at 30,000 and 300,000 generated rows, each load in a fresh process.
 
 python -m bench.loading
 """
@@ -40,9 +40,9 @@ def _peak_megabytes() -> float:
 
 def _measure(path: str) -> None:
     load_problems([path], ProblemsConfig(), limit=1)  # imports are not part of it
-    before, start = _peak_megabytes(), time.perf_counter()
+    before, start = _peak_megabytes(), time.process_time()
     count = len(load_problems([path], ProblemsConfig()))
-    seconds, megabytes = time.perf_counter() - start, _peak_megabytes() - before
+    seconds, megabytes = time.process_time() - start, _peak_megabytes() - before
     print(f"{Path(path).name:14}{count:>8,} rows {seconds:6.2f} s {megabytes:6.0f} MB more at the peak")
 
 

@@ -206,6 +206,7 @@ LCB = {
         ({"problem": "Q", "solution": r"Hence $\boxed{\frac{1}{2}}$."}, "math", r"\frac{1}{2}", "Q\n"),
         ({"Body": "A story.", "Question": "Q", "Answer": 27.0}, "math", "27", "A story. Q"),
         ({"question": "Q", "answer": 1e-7}, "math", "0.0000001", "Q"),
+        ({"question": "Q", "a": 1, "b": 2, "c": 3, "answer": 2}, "math", "2", "Q"),
         ({"question": "Q", "answer": 0}, "math", "0", "Q"),
         ({"question": "Q", "answer": [1, 2]}, "math", "[1, 2]", "Q"),
         ({"question": "Q", "answer": "12 square feet"}, "math", "12 square feet", "Q"),
@@ -291,6 +292,28 @@ def test_gpqa_choices_are_shuffled_the_same_way_each_time(load):
 def test_a_row_that_could_be_misread_is_refused(load, row, message):
     with pytest.raises(UserError, match=f"row 0 .*{message}"):
         load([row])
+
+
+KEYS = """prompt question answer choices tests test test_list reward_model ground_truth target inputs outputs input
+output entry_point starter_code metadata role content text label messages tool_calls function name tools"""
+NAMES = st.sampled_from(KEYS.split())
+VALUES = st.recursive(
+    st.sampled_from([None, True, 0, 1.5, "", "A", "user", "[]", "assert 1", CHECK]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(NAMES, VALUES, max_size=5))
+def test_any_row_loads_or_is_refused_by_name(tmp_path_factory, row):
+    path = tmp_path_factory.getbasetemp() / "any.jsonl"
+    path.write_text(json.dumps({"question": "Q"} | row))
+    for read in (lambda: load_problems([str(path)], ProblemsConfig()), lambda: load_conversations([str(path)])):
+        try:
+            assert all(isinstance(message["content"], str) for message in read()[0].messages)
+        except UserError as error:
+            assert "any.jsonl" in str(error)
 
 
 def test_pickled_tests_cannot_run_code_or_fill_memory(load, tmp_path, monkeypatch):

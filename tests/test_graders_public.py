@@ -142,6 +142,12 @@ def test_real_spellings_against_plain_math_verify(correct):
     assert {case for case in ours - plain if case[0] == "wrong"} == set()
 
 
+@pytest.mark.slow
+def test_mapcoders_labels_for_stdin_problems(correct):
+    tasks = [(problem, row) for problem, row in with_rows("code/apps_gpt4_graded.jsonl") if not row["starter_code"]]
+    assert sum(correct(problem, row["responses"][0]) == row["is_solved"] for problem, row in tasks) == 52
+
+
 def reference(row):
     if "canonical_solution" in row:
         return row["prompt"] + row["canonical_solution"]
@@ -154,6 +160,7 @@ FAILING = {"apps_interview.arrow": [32], "apps_introductory.arrow": [17, 21, 25,
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*invalid escape")
 @pytest.mark.parametrize(
     "name", ["HumanEval.jsonl.gz", "mbpp.jsonl", "leetcode_rllm_test.json", "taco_areal.jsonl", *FAILING]
 )

@@ -182,7 +182,8 @@ def _table(file: TextIO, path: Path, known: Collection[str]) -> Iterator[Row]:
     head = list(islice(file, 20))
     start, delimiter = _find_header(head, path, known)
     reader = csv.reader(chain(head[start:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
-    header = [column_name(name) for name in next(reader)]
+    written = next(reader)
+    header = list(map(column_name, written))
     if repeated := [name for name in header if name in known and header.count(name) > 1]:
         raise UserError(f"{path} has two columns named {repeated[0]}. Rename one.")
     while header and not header[-1]:
@@ -190,7 +191,7 @@ def _table(file: TextIO, path: Path, known: Collection[str]) -> Iterator[Row]:
     try:
         for cells in reader:
             where = f"{path}, line {start + reader.line_num}"
-            if not "".join(cells).strip() or [column_name(cell) for cell in cells] == header:
+            if not "".join(cells).strip() or cells == written:  # joined files repeat their header
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise UserError(f"{where}: more cells than columns. Put quotes around text that has a {delimiter!r}.")

@@ -41,7 +41,13 @@ def read_task(row: Row, config: ProblemsConfig) -> tuple[str, Task]:
     named = set(config.columns) - {"question"}
     for name, columns, read in _LAYOUTS:
         if all(row.get(column) is not None for column in columns) and (not named or named & set(columns)):
-            task = read(row, config.kind)
+            try:
+                task = read(row, config.kind)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise UserError(
+                    f"it has the columns of the {name} layout, but not their types ({error}). "
+                    "Correct the row, or name the columns to read with problems.columns."
+                ) from error
             if config.kind not in ("auto", task.kind):
                 raise UserError(f"problems.kind is {config.kind}, but this is a {task.kind} task. Set it to auto.")
             return name, task
@@ -137,6 +143,8 @@ def _gpqa(row: Row, kind: str) -> Task:
 
 
 def _lettered(row: Row, kind: str) -> Task:
+    if not _LETTER.fullmatch(_text(row["answer"]).upper()):  # a, b and c may be a problem's coefficients
+        return _answer(row, kind)
     return _choice({**row, "choices": {letter: row[letter] for letter in "abcdefghij" if letter in row}}, kind)
 
 

@@ -41,7 +41,10 @@ def read_tests(value: Any, fn_name: str | None = None, entry_point: str | None =
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         value = "\n".join(value)
     if not isinstance(value, str) or "assert" not in value:
-        raise UserError(f"expected tests (inputs and outputs, or assert statements), but found {value!r:.60}.")
+        raise UserError(
+            f"expected tests (inputs and outputs, or assert statements), but found {value!r:.60}. "
+            "If this is no programming task, name the answer's column with problems.columns.answer."
+        )
     return _asserts(value, entry_point, setup)
 
 

@@ -1,5 +1,6 @@
 """Problems for RL and evaluation: a prompt, and the truth that its answers are graded against."""
 
+import gc
 import random
 import re
 from dataclasses import dataclass
@@ -40,13 +41,22 @@ def render_prompt(question: str, kind: str, config: ProblemsConfig) -> str:
 
 
 def _has_instruction(text: str, kind: str) -> bool:
-    return kind == "custom" or bool((_ASKS_FOR_CODE if kind == "code" else _ASKS_FOR_ANSWER).search(text))
+    if kind in ("custom", "code"):
+        return kind == "custom" or bool(_ASKS_FOR_CODE.search(text))
+    # The pattern is slow enough to dominate loading, and most questions have none of its words.
+    return any(word in text for word in ("oxed", "nswer", "NSWER", "####")) and bool(_ASKS_FOR_ANSWER.search(text))
 
 
 def load_problems(sources: list[str], config: ProblemsConfig, limit: int | None = None) -> list[Problem]:
     """The first `limit` rows of each source, in order."""
     names = source_names(sources)
-    return [problem for pair in zip(sources, names, strict=True) for problem in _load(*pair, config, limit)]
+    collecting = gc.isenabled()
+    gc.disable()  # rows hold no cycles, and scanning them again and again takes a quarter of a large file's time
+    try:
+        return [problem for pair in zip(sources, names, strict=True) for problem in _load(*pair, config, limit)]
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _load(source: str, name: str, config: ProblemsConfig, limit: int | None) -> list[Problem]:
