@@ -155,7 +155,7 @@ def reference(row):
     return solutions[0] if isinstance(solutions, list) else solutions
 
 
-# Five of these APPS problems allow several outputs, and the solution to row 21 is not valid Python.
+# Row 21's solution is not valid Python, and row 25's needs ordered sets. The other problems allow several outputs.
 FAILING = {"apps_interview.arrow": [32], "apps_introductory.arrow": [17, 21, 25, 36, 37]}
 
 
