@@ -104,6 +104,12 @@ def test_tracebacks_show_only_the_models_frames(warm):
     assert len(warm("def f(): g()\ndef g(): f()\nf()").text.splitlines()) < 20
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel to refuse an allocation")
+@pytest.mark.parametrize("code", ["x = []\nfor i in range(10**7): x.append(str(i))", "[str(i) for i in range(10**7)]"])
+def test_running_out_of_memory_is_reported(warm, code):
+    assert warm(code, memory_mb=16).stderr.endswith("MemoryError\n")
+
+
 def test_a_syntax_error_quotes_the_line_inside_the_fence(warm):
     lines = warm("```python\nx = 1\ndef f(:\n```").text.splitlines()
     assert lines[:2] == ['  File "<code>", line 2', "    def f(:"] and lines[-1].startswith("SyntaxError")
@@ -191,6 +197,7 @@ def test_neither_the_queue_nor_a_busy_caller_counts_against_the_deadline():
         assert [result.ok for result in asyncio.run(main(sandbox))] == [True, True]
 
 
+@pytest.mark.filterwarnings("ignore:The sandbox failed")
 def test_a_dead_worker_is_replaced_and_its_call_retried(temp, tmp_path_factory):
     flag = tmp_path_factory.mktemp("flag") / "go"
     code = f"""import os, subprocess, time
@@ -222,7 +229,7 @@ def test_losing_every_worker_costs_one_retry(temp):
         wait_until(lambda: not processes_in(temp))
         return await sandbox.run("1")
 
-    with light(workers=3, retries=1) as sandbox:
+    with light(workers=3, retries=1) as sandbox, pytest.warns(match="trying again"):
         assert (asyncio.run(main(sandbox)).text, sandbox.failures) == ("1\n", 1)
 
 
@@ -240,6 +247,7 @@ def test_off_linux_it_warns_once_and_still_limits_time_and_memory(monkeypatch):
         pass
 
 
+@pytest.mark.filterwarnings("ignore:The sandbox failed")
 def test_a_failure_that_persists_stops_the_run(temp, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(temp / "no-python"))
     with light(retries=1) as sandbox, pytest.raises(SandboxError, match=r"sandbox\.retries=1.*no-python"):

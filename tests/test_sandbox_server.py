@@ -21,7 +21,7 @@ SCRIPT = [sys.executable, Path(__file__).parents[1] / "sandbox.py"]
 LIGHT = ["sandbox.preload=[]", "sandbox.workers=1"]
 TOKEN = "NANOAGENTRL_SANDBOX_TOKEN"
 SUCCESS = {"status": "Success", "run_result": {"status": "Finished", "return_code": 0, "stdout": "1\n", "stderr": None}}
-pytestmark = pytest.mark.filterwarnings("ignore:The sandbox cannot guard", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The sandbox", "ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)

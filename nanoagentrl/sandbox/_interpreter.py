@@ -34,6 +34,9 @@ def interpret(source: str, interactive: bool) -> int:
         print(stop.code, file=sys.stderr)
         return 1
     except BaseException as error:
+        if isinstance(error, MemoryError):  # make room for the report
+            vars(main).clear()
+            traceback.clear_frames(error.__traceback__)
         _report(error, interactive)
         return 1
     return 0

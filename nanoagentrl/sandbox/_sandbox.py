@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 import threading
+import warnings
 from concurrent.futures import Future
 from typing import Self
 
@@ -86,13 +87,14 @@ class Sandbox:
     async def _attempt(self, call: Call) -> Outcome:
         async with self._slots:
             for attempt in range(self.config.retries + 1):
-                if attempt:
-                    await asyncio.sleep(0.1 * 3 ** min(attempt - 1, 5))
                 try:
                     return await self._backend.execute(call)
                 except SandboxError as error:
                     self.failures += 1
-                    failure = error
+                    failure = str(error)
+                if attempt < self.config.retries:
+                    warnings.warn(f"The sandbox failed and is trying again: {failure}", stacklevel=1)
+                    await asyncio.sleep(0.1 * 3 ** min(attempt, 5))
             if isinstance(self._backend, Local) and await self._backend.program_was_to_blame():
                 return Result("", "", -9, False, 0.0), {}
         raise SandboxError(f"The sandbox failed and sandbox.retries={self.config.retries} is used up: {failure}")
