@@ -22,9 +22,10 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.files import Row, replace_text, write_rows
 from nanoagentrl.graders import Grader
 from nanoagentrl.inputs import check_context, fitting_problems, show_problems
+from nanoagentrl.launch import launch
 from nanoagentrl.models import read_model
 from nanoagentrl.rollout import Agent
-from nanoagentrl.run import launch, run_folder
+from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
 from nanoagentrl.tools import Toolbox
 

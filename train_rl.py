@@ -23,13 +23,14 @@ from nanoagentrl.engines import start_engine
 from nanoagentrl.evaluation import validate
 from nanoagentrl.graders import Grader
 from nanoagentrl.inputs import check_context, fitting_problems, show_problems
+from nanoagentrl.launch import launch
 from nanoagentrl.models import read_model
 from nanoagentrl.optimizer import Optimizer, learning_rate
 from nanoagentrl.policy import Policy
 from nanoagentrl.preflight import preflight
 from nanoagentrl.reward import reward
 from nanoagentrl.rollout import Agent, rollout_groups
-from nanoagentrl.run import launch, run_folder
+from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
 from nanoagentrl.tools import Toolbox
 from nanoagentrl.update import check_logprob_gap, score, update
@@ -72,7 +73,7 @@ def main(config: RlConfig) -> None:
             failures, preemptions = sandbox.failures, engine.preemptions
 
             # 1. Roll out a group of graded trajectories for each problem. Every rank ends up with all of them.
-            with engine_awake(engine, policy, optimizer, meter), meter.phase("generate"):
+            with engine_awake(engine, policy, optimizer, meter, "generate"):
                 groups = rollout_groups(agent, next(stream), config.batch.samples, f"{config.seed}/{step}")
             if interrupt.requested():
                 break
@@ -100,7 +101,7 @@ def main(config: RlConfig) -> None:
 
             # 5. Evaluate, log and save.
             if benchmarks and (step % config.validation.every == 0 or step == steps):
-                with engine_awake(engine, policy, optimizer, meter), meter.phase("validate"):
+                with engine_awake(engine, policy, optimizer, meter, "validate"):
                     measured |= validate(agent, benchmarks, config.validation, config.seed)
             measured |= {"tied_groups": tied_groups(rewards).float().mean().item(), "lr": lr}
             measured |= distributed.add_up(

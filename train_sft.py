@@ -18,10 +18,11 @@ from nanoagentrl import checkpoint, distributed, interrupt, metrics
 from nanoagentrl.batches import batches, total_steps
 from nanoagentrl.console import progress, say
 from nanoagentrl.inputs import sft_examples, show_mask
+from nanoagentrl.launch import launch
 from nanoagentrl.models import read_model
 from nanoagentrl.optimizer import Optimizer, learning_rate
 from nanoagentrl.policy import Policy
-from nanoagentrl.run import launch, run_folder
+from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox, SandboxConfig
 from nanoagentrl.tools import Toolbox
 from nanoagentrl.trajectory import Trajectory

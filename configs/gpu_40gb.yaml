@@ -1,8 +1,7 @@
 # After an RL recipe, for 8 GPUs of 40 GB. docs/gpu.md has the budget.
 policy:
   offload: true
-  micro_batch_tokens: 8192
 vllm:
   memory_share: 0.7
 rollout:
-  max_in_flight: 32
+  max_in_flight: 16

@@ -15,6 +15,8 @@ TREE_ATTENTION = "nanoagentrl_tree"
 _QUERY_CHUNK = 512
 # Families in which tokens meet only in attention, through transformers' attention interface. Each has a test.
 _PLAIN_TRANSFORMERS = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+# Recent cards prefer cuDNN's kernel, which is planned anew for every shape, and our lengths never repeat.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def can_share_prefixes(model_config: Any) -> bool:

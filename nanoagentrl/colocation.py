@@ -10,7 +10,7 @@ from nanoagentrl.policy import Policy
 
 
 @contextmanager
-def engine_awake(engine: Engine, policy: Policy, optimizer: Optimizer, meter: Meter) -> Iterator[None]:
+def engine_awake(engine: Engine, policy: Policy, optimizer: Optimizer, meter: Meter, phase: str) -> Iterator[None]:
     """Inside the block the engine samples from the policy's current weights. Outside it, the engine sleeps."""
     with meter.phase("sync"):
         if policy.config.offload:
@@ -18,8 +18,9 @@ def engine_awake(engine: Engine, policy: Policy, optimizer: Optimizer, meter: Me
         engine.load_weights(policy.weights())
         if policy.config.offload:
             policy.scorer.to("cpu")
+    with meter.phase(phase):
         engine.wake()  # last, since the KV cache takes the room that the steps above needed or freed
-    yield
+        yield
     with meter.phase("sleep"):
         engine.sleep()
         if policy.config.offload:

@@ -13,6 +13,12 @@ _Result = TypeVar("_Result")
 _received: list[int] = []
 
 
+class Interrupted(SystemExit):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number  # as a shell reports a signal
+        super().__init__(self.status)
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Holds the two signals back inside the block, and exits with the usual status after it if one came."""
@@ -26,7 +32,7 @@ def deferred() -> Iterator[None]:
     try:
         yield
         if requested():
-            raise SystemExit(128 + (_received[0] if _received else signal.SIGTERM))
+            raise Interrupted(_received[0] if _received else signal.SIGTERM)
     finally:
         _received.clear()
         for number, handler in previous.items():

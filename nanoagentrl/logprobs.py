@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from nanoagentrl.attention import TREE_ATTENTION
 from nanoagentrl.packing import Tree
 
-_LOGITS_AT_ONCE = 2**25  # 128 MB in float32
+# 512 MB in float32 on a GPU, where the head's gradient is summed in bfloat16 and fewer chunks round less.
+_LOGITS_AT_ONCE = 2**27 if torch.cuda.is_available() else 2**25
 
 
 class Scorer(nn.Module):

@@ -115,6 +115,7 @@ def forget_after(out: Path, step: int) -> None:
 
 def _reset_peak_memory() -> None:
     if distributed.device().type == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     else:
         with suppress(OSError):  # Linux only; elsewhere the peak is that of the run so far

@@ -40,7 +40,7 @@ def preflight(
     some = [problems[i % len(problems)] for i in range(distributed.RANKS)]
 
     def generate_and_compare(when: str) -> None:
-        with engine_awake(agent.engine, policy, optimizer, meter), meter.phase("generate"):
+        with engine_awake(agent.engine, policy, optimizer, meter, "generate"):
             groups = rollout_groups(replace(agent, config=short), some, config.batch.samples, when)
         _, measured = score(policy, None, [[trajectory for group in groups for trajectory in group]])
         say(f"logprob_gap {when}: {measured['logprob_gap']:.2g}")

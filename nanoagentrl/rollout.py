@@ -79,7 +79,7 @@ async def rollout(agent: Agent, attempt: Attempt, priority: int = 0) -> Trajecto
 
 def run_attempts(agent: Agent, attempts: list[Attempt], keep: Callable[[Trajectory], Any] = lambda t: t) -> list[Any]:
     """What `keep` makes of each graded trajectory, in the order of `attempts`. Nothing if the run is interrupted."""
-    # Earlier attempts start first and keep their priority, so one that returns from a tool still finds its cache.
+    # Earlier attempts start first and keep their priority, so one that returns from a tool does not queue last.
     in_flight = asyncio.Semaphore(agent.config.max_in_flight)
 
     async def run(priority: int, attempt: Attempt) -> Any:

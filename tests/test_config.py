@@ -86,6 +86,9 @@ def test_every_shipped_config_is_valid_and_recipes_differ_only_as_the_paper_says
         for path in [folder / "demo" / f"{kind}.yaml", *folder.glob(f"{kind}/*.yaml")]:
             assert sources(parse(schema, [str(path)]).data)
 
+    overlaid = parse(EvalConfig, [f"{folder}/{name}.yaml" for name in ("eval/aime", "no_tools", "reference_eval")])
+    assert overlaid.grader.strict and not overlaid.tools.names and "interpreter" not in overlaid.problems.math_template
+
     def settings(name, *overlays):
         files = [folder / "rl" / f"{name}.yaml", *(folder / f"{overlay}.yaml" for overlay in overlays)]
         return {key: value for key, value, _ in walk(parse(RlConfig, list(map(str, files)))) if key != "out"}

@@ -78,7 +78,8 @@ def test_trap_12_23_and_27_two_ranks_update_as_one_does(on_two_ranks, models, na
 def test_rl_on_two_ranks_resumes_on_one_and_ends_where_one_rank_does(models, tmp_path, engine, extra):
     keys = [*tiny_rl_keys(models(), tmp_path), "batch.problems=3", f"engine={engine}", *extra]
     keys += [f"validation.data={tmp_path / 'problems.jsonl'}"]
-    run(*accelerate(), "train_rl.py", *keys, "steps=3", f"out={tmp_path / 'two'}")
+    result = run(*accelerate(), "train_rl.py", *keys, "steps=3", f"out={tmp_path / 'two'}")
+    assert "Traceback" not in result.stdout + result.stderr and "Failed to load" not in result.stdout + result.stderr
     for name in ("two", "one"):
         train_rl.main(parse(RlConfig, [*keys, "steps=4", f"out={tmp_path / name}"]))
     two, one = (read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("two", "one"))
@@ -117,6 +118,14 @@ def test_sharded_evaluation_gives_the_same_files(models, tmp_path, engine):
     for name in ("trajectories.jsonl", "summary.json"):
         assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()
     assert not list(tmp_path.glob("two/*rank*"))
+
+
+@pytest.mark.vllm
+def test_tensor_parallel_evaluation_from_one_driver(models, tmp_path):
+    keys = [f"model={models()}", "data=demo:test", "limit=2", "rollout.max_response_tokens=8", "rollout.temperature=0"]
+    run(sys.executable, "eval.py", *keys, "engine=vllm", "vllm.tensor_parallel=2", f"out={tmp_path / 'two'}")
+    eval_script.main(parse(EvalConfig, [*keys, "engine=torch", f"out={tmp_path / 'one'}"]))
+    assert read_jsonl(tmp_path / "two/trajectories.jsonl") == read_jsonl(tmp_path / "one/trajectories.jsonl")
 
 
 @pytest.mark.slow

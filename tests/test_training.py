@@ -20,8 +20,8 @@ import train_sft
 from nanoagentrl import engines, policy
 from nanoagentrl.config import RlConfig, SftConfig
 from nanoagentrl.errors import UserError
+from nanoagentrl.launch import launch
 from nanoagentrl.options import parse
-from nanoagentrl.run import launch
 
 ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]
 
@@ -221,14 +221,21 @@ def test_what_cannot_work_is_refused_before_any_weights_load(rl, tmp_path, monke
     assert not (tmp_path / "run").exists()
 
 
-def test_running_out_of_memory_or_disk_names_the_remedy():
-    def fail(error):
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (torch.OutOfMemoryError("CUDA"), "policy.micro_batch_tokens"),
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "Make room"),
+        (UserError("Try this."), "Error: Try this."),
+    ],
+)
+def test_a_failure_ends_with_its_remedy(error, remedy, capsys):
+    def fail(config):
         raise error
 
-    with pytest.raises(torch.OutOfMemoryError, match=r"policy\.micro_batch_tokens"):
-        launch(fail, torch.OutOfMemoryError("CUDA"))
-    with pytest.raises(SystemExit, match="disk is full"):
-        launch(fail, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    with pytest.raises(SystemExit, match="1"):
+        launch(fail, None)
+    assert remedy in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("engine", ENGINES)

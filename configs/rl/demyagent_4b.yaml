@@ -1,6 +1,6 @@
 # The recipe of the released DemyAgent-4B: grpo_tcr.yaml with an upper clip of 0.315.
 model: runs/sft_qwen3_4b/model
-data: Gen-Verse/Open-AgentRL-30K
+data: Gen-Verse/Open-AgentRL-30K:Open-AgentRL-30K.parquet
 out: runs/demyagent_4b
 epochs: 3
 batch:
@@ -11,6 +11,9 @@ rollout:
   max_prompt_tokens: 2560
   max_response_tokens: 20480
   max_turns: 16
+  max_in_flight: 32
+vllm:
+  memory_share: 0.75
 reward:
   tool_bonus: reference
   overlong_buffer: 4096
@@ -26,12 +29,20 @@ optimizer:
 policy:
   micro_batch_tokens: 23040
   gradient_checkpointing: true
+validation:
+  data:
+    - Gen-Verse/Open-AgentRL-Eval:aime2024/aime_2024_problems.parquet
+    - Gen-Verse/Open-AgentRL-Eval:aime2025/aime_2025_problems.parquet
+  every: 10
+  n: 32
+  top_p: 0.6
 checkpoint:
   every: 5
 grader:
   code_score: fraction
   code_timeout: 30.0
 problems:
+  drop_bad_rows: true  # they are counted in a notice
   math_template: &stepwise |-
     Work through this problem one step at a time.
 

@@ -1,6 +1,6 @@
 # DemyAgent's cold start on 3,000 real tool trajectories. For 8 GPUs of 80 GB.
 model: Qwen/Qwen2.5-7B-Instruct
-data: Gen-Verse/Open-AgentRL-SFT-3K
+data: Gen-Verse/Open-AgentRL-SFT-3K:full_sft_3k_shuffled_v4.parquet
 out: runs/sft_qwen2_5_7b
 epochs: 5
 batch:

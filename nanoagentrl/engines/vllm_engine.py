@@ -1,7 +1,11 @@
 """vLLM inside this process, stepped directly."""
 
+import gc
+import logging
 import os
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +14,19 @@ from nanoagentrl import distributed
 from nanoagentrl.config import RolloutJobConfig
 from nanoagentrl.engines.base import Completion, Engine, Request
 from nanoagentrl.models import ModelSpec
+
+# The process's one vLLM. Held here until another replaces it, since collecting it would end our process group too.
+_started: list[Any] = []
+# Warnings of a healthy run: we give vLLM no tokenizer, and rotary tables are not weights.
+_HARMLESS = {
+    "vllm.renderers.base": "Chat template warmup failed",
+    "vllm.model_executor.model_loader.reload.layerwise": "RotaryEmbedding: Failed to load weights",
+}
+
+
+def must_skip_teardown() -> bool:
+    """At exit vLLM would free a sleeping engine's memory a second time, and end our process group a second time."""
+    return any(distributed.RANKS > 1 or engine.is_sleeping() for engine in _started)
 
 
 def why_unusable() -> str | None:
@@ -30,6 +47,11 @@ class VllmEngine(Engine):
         _set_environment()
         from vllm import LLM
 
+        for name, text in _HARMLESS.items():
+            logging.getLogger(name).addFilter(partial(_lacks, text))
+        if _started:
+            _started.pop().engine_core.shutdown()
+            gc.collect()
         on_gpu = distributed.device().type == "cuda"
         rollout = config.rollout
         self._llm = LLM(
@@ -54,6 +76,7 @@ class VllmEngine(Engine):
             hf_overrides={"tie_word_embeddings": False} if training else {},
         )
         self._engine = self._llm.llm_engine
+        _started.append(self._engine)
         self._unfinished: set[str] = set()
         self._asleep: set[str] = set()
 
@@ -117,8 +140,13 @@ class VllmEngine(Engine):
             self._unfinished.clear()
 
 
+def _lacks(text: str, record: logging.LogRecord) -> bool:
+    return text not in record.getMessage()
+
+
 def _set_environment() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over in memory
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # for tensor parallelism; we hold threads
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")  # GB; the CPU build would take most of the memory

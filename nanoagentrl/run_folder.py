@@ -1,16 +1,13 @@
-"""A run: how a script starts and ends, and the folder that it owns."""
+"""The folder that a run owns. The same command may come back to it, and no other may write there."""
 
-import errno
 import fcntl
 import hashlib
 import json
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from omegaconf import OmegaConf
 
 from nanoagentrl import distributed
@@ -20,31 +17,8 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.files import replace_text
 from nanoagentrl.options import walk
 
-_Config = TypeVar("_Config", bound=JobConfig)
 _VERSION = 1
 _RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter", "trajectories*", "summary.json")
-_OUT_OF_MEMORY = """Out of GPU memory. docs/gpu.md has a budget.
-In the update: lower policy.micro_batch_tokens or rollout.max_response_tokens (batch.max_tokens in SFT), or set
-policy.gradient_checkpointing=true or policy.lora_rank=32.
-In generation: lower vllm.memory_share or rollout.max_in_flight, or set policy.offload=true."""
-
-
-def launch(main: Callable[[_Config], None], config: _Config) -> None:
-    """Runs a script's main on this rank. What the user can put right ends in a message, not a traceback."""
-    try:
-        with distributed.joined():
-            main(config)
-    except UserError as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except Exception as error:
-        # vLLM's own allocator raises a plain RuntimeError.
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-            error.add_note(_OUT_OF_MEMORY)
-        elif getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
-            sys.exit(f"Error: the disk is full ({error}). Make room; the same command then resumes.")
-        raise
 
 
 @contextmanager

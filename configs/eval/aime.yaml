@@ -1,0 +1,22 @@
+# AIME 2024 and 2025, as DemyAgent evaluates them.
+model: Gen-Verse/DemyAgent-4B
+data:
+  - Gen-Verse/Open-AgentRL-Eval:aime2024/aime_2024_problems.parquet
+  - Gen-Verse/Open-AgentRL-Eval:aime2025/aime_2025_problems.parquet
+n: 32
+rollout:
+  top_p: 0.6
+  max_prompt_tokens: 4096
+  max_response_tokens: 20480
+  max_turns: 16
+  max_in_flight: 48
+vllm:
+  memory_share: 0.9
+problems:
+  math_template: |-
+    Work through this problem one step at a time.
+
+    {question}
+
+    The code interpreter can do calculations and check your results. **Make a plan before you call it.**
+    When you are sure, make no more calls and put the final answer in \boxed{}.
