@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from nanoagentrl.endpoint import check_url
+from nanoagentrl.errors import UserError
 from nanoagentrl.options import option
+
+_KEY_VARIABLE = "NANOAGENTRL_JUDGE_KEY"  # not an option, because configs are saved and shared
 
 
 @dataclass
@@ -29,3 +33,19 @@ class GraderConfig:
     code_memory_mb: int = option(1024, "Megabytes of memory for each test of a program.", above=0)
     math_timeout: float = option(5.0, "CPU seconds for comparing two math answers; past it they differ.", above=0)
     math_workers: int = option(2, "Processes that compare math answers.", at_least=1, resumable=True)
+    judge_url: str | None = option(
+        None,
+        "An OpenAI-compatible API, such as http://127.0.0.1:8000/v1, that judges short answers with no exact match. "
+        f"Its key, if any, goes in ${_KEY_VARIABLE}.",
+        resumable=True,
+    )
+    judge_model: str | None = option(None, "The judge's name at grader.judge_url.")
+    judge_timeout: float = option(120.0, "Seconds for one request to the judge.", above=0, resumable=True)
+
+    def __post_init__(self) -> None:
+        if bool(self.judge_url) != bool(self.judge_model):
+            raise UserError("A judge needs both grader.judge_url and grader.judge_model. Set both, or neither.")
+        if self.judge_url:
+            check_url(self.judge_url, "grader.judge_url")
+        if self.judge_url and self.function:
+            raise UserError("grader.function replaces every grader, so grader.judge_url would be unused. Remove one.")

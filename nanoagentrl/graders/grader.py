@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from nanoagentrl.errors import UserError
 from nanoagentrl.graders._answers import choice_letter, final_answer, normalised, strict_answer, word_f1
 from nanoagentrl.graders._code import last_program, run_tests
+from nanoagentrl.graders._judge import Judge
 from nanoagentrl.graders._workers import GraderError, MathWorkers
 from nanoagentrl.graders.config import GraderConfig
 from nanoagentrl.plugins import load_function
@@ -33,6 +34,7 @@ class Grader:
     def __init__(self, config: GraderConfig, sandbox: "Sandbox | None" = None) -> None:
         self._config, self._sandbox = config, sandbox
         self._function = load_function(config.function, "grader.function") if config.function else None
+        self._judge = Judge(config) if config.judge_url else None
         self._math = MathWorkers(config.math_workers, config.math_timeout)
 
     def __enter__(self) -> Self:
@@ -52,7 +54,8 @@ class Grader:
         if problem.kind == "code":
             return await self._grade_code(problem, answer)
         if problem.kind == "short":
-            return self._grade_short(problem, answer)
+            grade = self._grade_short(problem, answer)
+            return await _second_opinion(self._judge, problem, grade) if self._judge else grade
         truths = problem.truth if isinstance(problem.truth, list) else [problem.truth]
         verdicts = [await self._equal(problem, truth, answer) for truth in truths] if answer else []
         return Grade(answer, any(verdicts), 1.0 if any(verdicts) else -1.0, timed_out=None in verdicts)
@@ -102,3 +105,10 @@ class Grader:
                 "It must return a finite number or a Grade."
             )
         return value if isinstance(value, Grade) else Grade(answer, float(score) >= 1, float(score))
+
+
+async def _second_opinion(judge: Judge, problem: "Problem", grade: Grade) -> Grade:
+    correct = grade.correct
+    if grade.answer and not correct:
+        correct = await judge.accepts(problem.messages[-1]["content"], problem.truth, grade.answer)
+    return Grade(grade.answer, correct, 1.0 if correct else grade.score, metrics=grade.metrics)
