@@ -11,12 +11,14 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mi
     arguments = parse_command_line(RlConfig, __doc__)
 
 from contextlib import ExitStack
+from itertools import chain
 
 import torch
 
 from nanoagentrl import checkpoint, distributed, interrupt, metrics
 from nanoagentrl.advantage import group_advantages, tied_groups
-from nanoagentrl.batches import batches, total_steps
+from nanoagentrl.batches import total_steps
+from nanoagentrl.collect import Backlog, collect
 from nanoagentrl.colocation import engine_awake
 from nanoagentrl.data import load_problems, mix
 from nanoagentrl.engines import start_engine
@@ -29,11 +31,11 @@ from nanoagentrl.optimizer import Optimizer, learning_rate
 from nanoagentrl.policy import Policy
 from nanoagentrl.preflight import preflight
 from nanoagentrl.reward import reward
-from nanoagentrl.rollout import Agent, rollout_groups
+from nanoagentrl.rollout import Agent
 from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
 from nanoagentrl.tools import Toolbox
-from nanoagentrl.update import check_logprob_gap, score, update
+from nanoagentrl.update import score, update
 
 
 def main(config: RlConfig) -> None:
@@ -63,9 +65,9 @@ def main(config: RlConfig) -> None:
         optimizer = Optimizer(policy.parameters, config.optimizer)
         if config.check == "preflight":
             return preflight(config, problems, agent, policy, reference, optimizer)
-        step = checkpoint.restore(out, optimizer)
+        step, stored = checkpoint.restore(out, optimizer.state())
+        backlog = Backlog.from_dict(stored)
         metrics.forget_after(out, step)
-        stream = batches(lambda seed: mix(problems, config.problems, seed), config.batch.problems, config.seed, step)
 
         stack.enter_context(interrupt.deferred())
         while step < steps and not interrupt.requested():
@@ -74,45 +76,46 @@ def main(config: RlConfig) -> None:
 
             # 1. Roll out a group of graded trajectories for each problem. Every rank ends up with all of them.
             with engine_awake(engine, policy, optimizer, meter, "generate"):
-                groups = rollout_groups(agent, next(stream), config.batch.samples, f"{config.seed}/{step}")
+                groups, passed_over, rest = collect(agent, problems, config, step, backlog)
             if interrupt.requested():
                 break
-            trajectories = [trajectory for group in groups for trajectory in group]
+            step, backlog = step + 1, rest
+            trajectories, untrained = list(chain(*groups)), list(chain(*passed_over))
 
             # 2. Reward each trajectory, and compare it with its group.
-            for trajectory in trajectories:
+            for trajectory in trajectories + untrained:
                 trajectory.reward = reward(trajectory, config.reward, config.rollout.max_response_tokens)
             rewards = torch.tensor([[t.reward for t in group] for group in groups])  # [problems, samples]
             for trajectory, advantage in zip(trajectories, group_advantages(rewards).flatten().tolist(), strict=True):
                 trajectory.advantage = advantage
 
-            # 3. Take the logprobs before any update, and check them against the sampler's.
-            updates = config.batch.updates
-            splits = [[t for group in groups[i::updates] for t in group] for i in range(updates)]
+            # 3. Split the groups into mini-batches, and take their logprobs before any update.
+            splits = [list(chain(*groups[i :: config.batch.updates])) for i in range(config.batch.updates)]
             with meter.phase("score"):
-                mini_batches, measured = score(policy, reference, splits)
-            check_logprob_gap(measured["logprob_gap"], config.loss, spec.dtype)
+                mini_batches, audit = score(policy, reference, splits, config.loss, untrained, f"{config.seed}/{step}")
 
             # 4. Update once for each mini-batch.
-            step += 1
             lr = learning_rate(config.optimizer, step, steps)
             with meter.phase("update"):
-                measured |= update(policy, optimizer, mini_batches, config.loss, lr)
+                measured = update(policy, optimizer, mini_batches, audit, config.loss, lr)
 
             # 5. Evaluate, log and save.
             if benchmarks and (step % config.validation.every == 0 or step == steps):
                 with engine_awake(engine, policy, optimizer, meter, "validate"):
                     measured |= validate(agent, benchmarks, config.validation, config.seed)
             measured |= {"tied_groups": tied_groups(rewards).float().mean().item(), "lr": lr}
+            measured |= {"passed_over_groups": len(passed_over)}
             measured |= distributed.add_up(
                 {"sandbox_failures": sandbox.failures - failures, "preemptions": engine.preemptions - preemptions}
             )
-            metrics.log_step(out, step, steps, metrics.rollout_metrics(trajectories) | measured | meter.values())
+            metrics.log_step(
+                out, step, steps, metrics.rollout_metrics(trajectories + untrained) | measured | meter.values()
+            )
             metrics.store_groups(out, step, groups[: config.batch.stored_groups])
             if step % config.checkpoint.every == 0:
-                checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+                checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep, backlog)
 
-        checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+        checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep, backlog)
         if step >= steps:
             policy.save(out)
 

@@ -54,7 +54,7 @@ def main(config: SftConfig) -> None:
     with run_folder("sft", config, (example.messages for example in examples)) as out:
         policy = Policy(spec, config.policy, seed=config.seed)
         optimizer = Optimizer(policy.parameters, config.optimizer)
-        step = checkpoint.restore(out, optimizer)
+        step, _ = checkpoint.restore(out, optimizer.state())
         metrics.forget_after(out, step)
         stream = batches(lambda seed: examples, config.batch.size, config.seed, step)
 
@@ -72,10 +72,10 @@ def main(config: SftConfig) -> None:
                 measured |= {"lr": lr, "trained_tokens": sum(example.trained_tokens for example in batch)}
                 metrics.log_step(out, step, steps, measured | meter.values())
                 if step % config.checkpoint.every == 0:
-                    checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+                    checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep)
                 bar.update()
 
-            checkpoint.save(out, step, optimizer, config.checkpoint.keep)
+            checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep)
             if step >= steps:
                 policy.save(out)
 

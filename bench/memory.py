@@ -44,7 +44,8 @@ def measure(folder: str, tokens: int) -> None:
     with meter.phase("idle"):
         pass
     with meter.phase("step"):
-        update(policy, optimizer, score(policy, None, [group])[0], LossConfig(), 1e-6)
+        loss = LossConfig(max_logprob_gap=float("inf"))  # no sampler made these tokens
+        update(policy, optimizer, *score(policy, None, [group], loss), loss, 1e-6)
     idle, peak = (meter.values()[f"peak_gb/{phase}"] for phase in ("idle", "step"))
     print(f"{tokens:>8}{peak:>10.2f}{peak - idle:>12.2f}{tokens * _VOCABULARY * 4 / 1e9:>22.2f}")
 

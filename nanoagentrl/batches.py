@@ -1,4 +1,4 @@
-"""Which examples a step trains on, as a function of the seed and the step alone."""
+"""Which examples a step trains on, as a function of the seed and of how many came before."""
 
 import math
 import random
@@ -15,15 +15,17 @@ def total_steps(config: SftConfig | RlConfig, epoch_size: int, batch_size: int) 
     return config.steps or math.ceil(config.epochs * epoch_size / batch_size)
 
 
+def shuffled(epoch: Callable[[int], list[_Item]], seed: int, skip: int) -> Iterator[_Item]:
+    """Endless items after the first `skip`. `epoch` gives one pass's items for a seed, and always equally many."""
+    first, skip = divmod(skip, len(epoch(0)))
+    for number in count(first):
+        shuffler = random.Random(f"{seed}/{number}")
+        items = epoch(shuffler.getrandbits(32))
+        yield from shuffler.sample(items, len(items))[skip if number == first else 0 :]
+
+
 def batches(epoch: Callable[[int], list[_Item]], size: int, seed: int, skip: int) -> Iterator[list[_Item]]:
-    """Endless batches after the first `skip`. `epoch` gives one pass's items for a seed; a batch may span two."""
-
-    def shuffled() -> Iterator[_Item]:
-        for number in count():
-            shuffler = random.Random(f"{seed}/{number}")
-            items = epoch(shuffler.getrandbits(32))
-            yield from shuffler.sample(items, len(items))
-
-    stream = islice(shuffled(), skip * size, None)
+    """Endless batches after the first `skip`. A batch may span two epochs."""
+    stream = shuffled(epoch, seed, skip * size)
     while True:
         yield list(islice(stream, size))

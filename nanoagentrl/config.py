@@ -126,6 +126,17 @@ class RlBatchConfig:
 
 
 @dataclass
+class CollectConfig:
+    spare_groups: int = option(
+        0, "Partial rollouts: start this many groups more than needed, and carry the unfinished over.", at_least=0
+    )
+    max_staleness: int = option(2, "A group that was started this many steps ago is waited for.", at_least=1)
+    max_refills: int = option(
+        0, "Dynamic sampling: rounds in which groups that are all right or all wrong are replaced.", at_least=0
+    )
+
+
+@dataclass
 class SftValidationConfig:
     data: Any = option(None, "Conversations for the validation loss. null: hold out a share of `data`.")
     share: float = option(0.02, "The share of prompts held out, at least one. 0: none.", at_least=0, below=1)
@@ -199,6 +210,7 @@ class SftConfig(JobConfig):
 class RlConfig(RolloutJobConfig):
     epochs: int = option(1, "Passes over the data, where `steps` is null.", at_least=1, resumable=True)
     batch: RlBatchConfig = field(default_factory=RlBatchConfig)
+    collect: CollectConfig = field(default_factory=CollectConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
@@ -216,6 +228,12 @@ class RlConfig(RolloutJobConfig):
             raise UserError("rollout.temperature must be at least 0.01 in training, so that a group's samples differ.")
         if (self.reward.overlong_buffer or 0) > max(self.rollout.max_response_tokens, 0):
             raise UserError("reward.overlong_buffer exceeds rollout.max_response_tokens. Lower it, or set it to null.")
+        if self.collect.spare_groups > self.batch.problems:
+            raise UserError(
+                "collect.spare_groups exceeds batch.problems, so the next step could not take all. Lower it."
+            )
+        if self.collect.spare_groups and self.loss.importance_cap is None:
+            raise UserError("collect.spare_groups needs loss.importance_cap, which corrects for older weights. Set 2.")
         if self.vllm.tensor_parallel != 1:
             raise UserError("vllm.tensor_parallel is for eval.py. In training each rank has its own engine: set 1.")
 

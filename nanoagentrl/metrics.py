@@ -68,6 +68,7 @@ def rollout_metrics(trajectories: list[Trajectory]) -> Row:
         "response_tokens": total("response_tokens") / len(trajectories),
         "generated_tokens": sum(turns),
         "dropped_tokens": sum(turns) - total("trained_tokens"),
+        "stale_tokens": total("stale_tokens"),
         "truncated": fmean(t.stop_reason in truncated for t in trajectories),
         "out_of_turns": fmean(t.stop_reason == StopReason.MAX_TURNS for t in trajectories),
         "grader_timeouts": sum(t.grade.timed_out for t in trajectories),
@@ -92,7 +93,7 @@ def log_step(out: Path, step: int, steps: int, values: Row) -> None:
 def store_groups(out: Path, step: int, groups: list[list[Trajectory]]) -> None:
     if distributed.RANK != 0 or not groups:
         return
-    extras = ("reward", "advantage", "prompt_tokens", "ids", "mask", "logprobs")
+    extras = ("reward", "advantage", "prompt_tokens", "stale_tokens", "ids", "mask", "logprobs")
     rows = [
         t.row() | {"step": step, "group": number} | {name: getattr(t, name) for name in extras}
         for number, group in enumerate(groups)

@@ -35,6 +35,9 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         """Applies the gradient and returns its norm before clipping. If that is not finite, nothing changes."""
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # no pass was taken, since the gradient is 0. Momentum and decay still apply.
+                parameter.grad = torch.zeros_like(parameter)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)
         value = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
         if math.isfinite(value):

@@ -9,17 +9,19 @@ from pathlib import Path
 from torch.distributed.tensor import DTensor
 
 from nanoagentrl import checkpoint, distributed
+from nanoagentrl.audit import Audit
+from nanoagentrl.collect import Backlog, collect
 from nanoagentrl.colocation import engine_awake
-from nanoagentrl.config import RlConfig
+from nanoagentrl.config import CollectConfig, RlConfig
 from nanoagentrl.console import say
 from nanoagentrl.data import Problem
 from nanoagentrl.errors import UserError
 from nanoagentrl.metrics import Meter
 from nanoagentrl.optimizer import Optimizer
 from nanoagentrl.policy import Policy
-from nanoagentrl.rollout import Agent, rollout_groups
+from nanoagentrl.rollout import Agent
 from nanoagentrl.trajectory import Trajectory
-from nanoagentrl.update import check_logprob_gap, score, update
+from nanoagentrl.update import score, update
 
 _RESPONSE_TOKENS = 512  # enough to compare logprobs; vLLM takes its whole KV cache however little it generates
 
@@ -37,20 +39,22 @@ def preflight(
     out.mkdir(parents=True, exist_ok=True)
     meter = Meter()
     short = replace(config.rollout, max_response_tokens=min(_RESPONSE_TOKENS, config.rollout.max_response_tokens))
-    some = [problems[i % len(problems)] for i in range(distributed.RANKS)]
+    few = replace(config, batch=replace(config.batch, problems=distributed.RANKS, updates=1), collect=CollectConfig())
 
     def generate_and_compare(when: str) -> None:
         with engine_awake(agent.engine, policy, optimizer, meter, "generate"):
-            groups = rollout_groups(replace(agent, config=short), some, config.batch.samples, when)
-        _, measured = score(policy, None, [[trajectory for group in groups for trajectory in group]])
-        say(f"logprob_gap {when}: {measured['logprob_gap']:.2g}")
-        check_logprob_gap(measured["logprob_gap"], config.loss, policy.spec.dtype)
+            groups, _, _ = collect(replace(agent, config=short), problems, few, 0, Backlog())
+        audit = Audit()
+        audit.add_sample(policy, [trajectory for group in groups for trajectory in group], when)
+        say(f"logprob_gap {when}: {audit.check(config.loss, policy.spec.dtype)['logprob_gap']:.2g}")
 
     generate_and_compare("at the start")
+    longest = _longest_batch(config, policy.spec.config.vocab_size)
+    loss = replace(config.loss, max_logprob_gap=math.inf)  # no sampler made those tokens
     with meter.phase("score"):
-        mini_batches, _ = score(policy, reference, [_longest_batch(config, policy.spec.config.vocab_size)])
+        mini_batches, audit = score(policy, reference, [longest], loss)
     with meter.phase("update"):
-        norm = update(policy, optimizer, mini_batches, config.loss, config.optimizer.lr)["grad_norm"]
+        norm = update(policy, optimizer, mini_batches, audit, loss, config.optimizer.lr)["grad_norm"]
     say(f"Updated on {mini_batches[0].tokens} tokens, with a gradient norm of {norm:.2g}.")
     if not math.isfinite(norm):
         raise UserError("The gradient is not finite. Try precision=float32 or policy.share_prefixes=false.")
@@ -58,13 +62,13 @@ def preflight(
     with tempfile.TemporaryDirectory(dir=out, prefix="preflight_") as own:
         scratch = Path(distributed.gather([own])[0])
         with meter.phase("save"):
-            checkpoint.save(scratch, 1, optimizer, keep=1)
+            checkpoint.save(scratch, 1, optimizer.state(), keep=1)
             policy.save(scratch)
         saved = _checksum(optimizer)
         for state in optimizer.state().values():
             state["weight"].zero_()
         with meter.phase("reload"):
-            checkpoint.restore(scratch, optimizer)
+            checkpoint.restore(scratch, optimizer.state())
         if any(distributed.gather([_checksum(optimizer) != saved])):
             raise UserError(f"A checkpoint in {out} did not read back as it was written. Try `out` on another disk.")
     generate_and_compare("after the update and a reload")

@@ -3,14 +3,14 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from nanoagentrl import distributed, interrupt
+from nanoagentrl import interrupt
 from nanoagentrl.config import RolloutConfig
 from nanoagentrl.console import progress
 from nanoagentrl.data import Problem
-from nanoagentrl.engines import Engine, Request
+from nanoagentrl.engines import Completion, Engine, Request
 from nanoagentrl.graders import Grader
 from nanoagentrl.protocol import ChatProtocol
 from nanoagentrl.tools import Toolbox
@@ -33,63 +33,81 @@ class Attempt:
     seed: str  # with the sample and the turn it seeds a request, so that sampling does not depend on timing
 
 
-async def rollout(agent: Agent, attempt: Attempt, priority: int = 0) -> Trajectory:
-    problem, protocol, config = attempt.problem, agent.protocol, agent.config
-    trajectory = Trajectory(
-        messages=list(problem.messages), benchmark=problem.source, index=problem.index, sample=attempt.sample
+@dataclass
+class Episode:
+    """A rollout under way. It is plain data, so that it can be cancelled at any `await`, stored, and taken up again."""
+
+    trajectory: Trajectory = field(default_factory=Trajectory)  # whole turns only, each with its results
+    turn: Completion = field(default_factory=Completion)  # what has been sampled of the next one
+    ended: bool = False
+    graded: bool = False
+
+    def end(self, reason: StopReason) -> None:
+        self.trajectory.stop_reason, self.ended = reason, True
+
+
+async def rollout(
+    agent: Agent, attempt: Attempt, episode: Episode, priority: int, in_flight: asyncio.Semaphore
+) -> Trajectory:
+    """Takes an episode from wherever it stands to its grade."""
+    # It keeps its place in flight and its priority while a tool runs, so that it does not come back to queue last.
+    async with in_flight:
+        while not episode.ended:
+            await take_turn(agent, attempt, episode, priority)
+    trajectory = episode.trajectory
+    if trajectory.turns and not episode.graded:
+        trajectory.grade = await agent.grader.grade(attempt.problem, trajectory.own_text)
+    episode.graded = True
+    return trajectory
+
+
+async def take_turn(agent: Agent, attempt: Attempt, episode: Episode, priority: int, top_logprobs: int = 0) -> None:
+    protocol, config, trajectory = agent.protocol, agent.config, episode.trajectory
+    if not trajectory.ids:
+        trajectory.start(attempt.problem, attempt.sample, protocol.prompt(attempt.problem.messages))
+        if trajectory.prompt_tokens > config.max_prompt_tokens:
+            return episode.end(StopReason.PROMPT_TOO_LONG)
+
+    request = Request(
+        ids=trajectory.ids,
+        max_tokens=config.max_response_tokens - trajectory.response_tokens,
+        stop_ids=protocol.stop_ids,
+        temperature=config.temperature,
+        top_p=config.top_p,
+        top_k=config.top_k,
+        seed=_seed(attempt.seed, attempt.sample, len(trajectory.turns), len(episode.turn.ids)),
+        priority=priority,
+        top_logprobs=top_logprobs,
     )
-    trajectory.append(protocol.prompt(problem.messages))
-    trajectory.prompt_tokens = len(trajectory.ids)
-    if trajectory.prompt_tokens > config.max_prompt_tokens:
-        return _stop(trajectory, StopReason.PROMPT_TOO_LONG)
+    turn = await agent.engine.generate(request, episode.turn)
+    message, calls = protocol.parse(turn.ids)
+    goes_on = turn.stopped and calls and len(trajectory.turns) + 1 < config.max_turns
+    results = await agent.tools.answer(calls, trajectory) if goes_on else []
 
-    while True:
-        request = Request(
-            ids=list(trajectory.ids),
-            max_tokens=config.max_response_tokens - trajectory.response_tokens,
-            stop_ids=protocol.stop_ids,
-            temperature=config.temperature,
-            top_p=config.top_p,
-            top_k=config.top_k,
-            seed=_seed(f"{attempt.seed}/{attempt.sample}/{len(trajectory.turns)}"),
-            priority=priority,
-        )
-        completion = await agent.engine.generate(request)
-        trajectory.append(completion.ids, completion.logprobs)
-        trajectory.turns.append(len(completion.ids))
-        trajectory.requested_tokens += len(request.ids)
-        trajectory.cached_tokens += completion.cached_tokens
-
-        message, calls = protocol.parse(completion.ids)
-        trajectory.messages.append(message)
-        if not completion.stopped:
-            return _stop(trajectory, StopReason.MAX_TOKENS)
-        if not calls:
-            return _stop(trajectory, StopReason.FINISHED)
-        if len(trajectory.turns) == config.max_turns:
-            return _stop(trajectory, StopReason.MAX_TURNS)
-
-        results = await agent.tools.answer(calls, trajectory)
-        observation = protocol.observation(completion.ids[-1], results)
-        if trajectory.response_tokens + len(observation) >= config.max_response_tokens:
-            return _stop(trajectory, StopReason.NO_ROOM_FOR_RESULT)
-        trajectory.append(observation)
-        trajectory.messages += results
+    # Nothing is awaited from here on, so the trajectory gets the whole turn or none of it.
+    trajectory.requested_tokens += len(trajectory.ids)
+    trajectory.cached_tokens += turn.cached_tokens
+    trajectory.append(turn.ids, turn.logprobs)
+    trajectory.turns.append(len(turn.ids))
+    trajectory.messages.append(message)
+    episode.turn = Completion()
+    if not turn.stopped:
+        return episode.end(StopReason.MAX_TOKENS)
+    if not goes_on:
+        return episode.end(StopReason.MAX_TURNS if calls else StopReason.FINISHED)
+    observation = protocol.observation(turn.ids[-1], results)
+    if trajectory.response_tokens + len(observation) >= config.max_response_tokens:
+        return episode.end(StopReason.NO_ROOM_FOR_RESULT)
+    trajectory.append(observation)
+    trajectory.messages += results
 
 
 def run_attempts(agent: Agent, attempts: list[Attempt], keep: Callable[[Trajectory], Any] = lambda t: t) -> list[Any]:
     """What `keep` makes of each graded trajectory, in the order of `attempts`. Nothing if the run is interrupted."""
-    # Earlier attempts start first and keep their priority, so one that returns from a tool does not queue last.
     in_flight = asyncio.Semaphore(agent.config.max_in_flight)
 
     async def run(priority: int, attempt: Attempt) -> Any:
-        async with in_flight:
-            trajectory = await rollout(agent, attempt, priority)
-        if trajectory.turns:
-            # Only what the model wrote is graded: not the prompt's example, nor a tool's output.
-            replies = trajectory.messages[len(attempt.problem.messages) :]
-            text = "\n".join(message["content"] for message in replies if message["role"] == "assistant")
-            trajectory.grade = await agent.grader.grade(attempt.problem, text)
+        trajectory = await rollout(agent, attempt, Episode(), priority, in_flight)
         bar.update()
         return keep(trajectory)
 
@@ -97,19 +115,5 @@ def run_attempts(agent: Agent, attempts: list[Attempt], keep: Callable[[Trajecto
         return interrupt.run_all([run(priority, attempt) for priority, attempt in enumerate(attempts)])
 
 
-def rollout_groups(agent: Agent, problems: list[Problem], samples: int, seed: str) -> list[list[Trajectory]]:
-    """A group for each problem. It is made on one rank, where its prompt is cached, and then all ranks get all."""
-    mine = distributed.my_share(list(range(len(problems))))
-    attempts = [Attempt(problems[i], sample, f"{seed}/{i}") for i in mine for sample in range(samples)]
-    trajectories = run_attempts(agent, attempts)
-    groups = dict(distributed.gather([(i, trajectories[n * samples : (n + 1) * samples]) for n, i in enumerate(mine)]))
-    return [groups[i] for i in range(len(problems))]
-
-
-def _stop(trajectory: Trajectory, reason: StopReason) -> Trajectory:
-    trajectory.stop_reason = reason
-    return trajectory
-
-
-def _seed(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+def _seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])

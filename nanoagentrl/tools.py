@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
@@ -22,6 +23,8 @@ _JSON_TYPES: dict[str, Any] = {
     "array": list,
     "object": dict,
 }
+# asyncio's own pool has about a thread a core, too few for tools that wait, and holds a step up until all return.
+_THREADS = ThreadPoolExecutor(max_workers=256)
 
 
 class ToolFailure(Exception):
@@ -56,18 +59,19 @@ class Toolbox:
 
     async def answer(self, calls: list[Call], trajectory: Trajectory) -> list[Message]:
         """Runs one turn's calls side by side, and counts them in `trajectory`. Every call gets a reply."""
+        faults = [self._fault(position, call) for position, call in enumerate(calls)]
 
-        async def reply(position: int, call: Call) -> Message:
-            trajectory.tool_calls += 1
-            if fault := self._fault(position, call):
-                trajectory.malformed_calls += 1
-                text = f"Error when executing tool: {fault}"
-            else:
-                text, ok = await _run(self._tools[call.name][0], call.arguments)
-                trajectory.tool_successes += ok
-            return {"role": "tool", "content": cut_middle(text, self._config.max_output_chars)}
+        async def reply(call: Call, fault: str | None) -> tuple[str, bool]:
+            if fault:
+                return f"Error when executing tool: {fault}", False
+            return await _run(self._tools[call.name][0], call.arguments)
 
-        return await asyncio.gather(*(reply(position, call) for position, call in enumerate(calls)))
+        replies = await asyncio.gather(*map(reply, calls, faults))
+        # Only now, since a turn that is cancelled will make its calls again.
+        trajectory.tool_calls += len(calls)
+        trajectory.malformed_calls += sum(map(bool, faults))
+        trajectory.tool_successes += sum(ok for _, ok in replies)
+        return [{"role": "tool", "content": cut_middle(text, self._config.max_output_chars)} for text, _ in replies]
 
     def _fault(self, position: int, call: Call) -> str | None:
         if call.error:
@@ -99,7 +103,7 @@ async def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple
     try:
         if inspect.iscoroutinefunction(function):
             return str(await function(**arguments)), True
-        return str(await asyncio.to_thread(function, **arguments)), True
+        return str(await asyncio.wrap_future(_THREADS.submit(function, **arguments))), True
     except ToolFailure as failure:
         return str(failure), False
     except UserError:

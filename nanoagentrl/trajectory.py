@@ -1,10 +1,11 @@
 """The one record that every stage passes on."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from nanoagentrl.data import Problem
 from nanoagentrl.graders import Grade
 
 Message = dict[str, Any]  # in the OpenAI chat format
@@ -25,8 +26,10 @@ class Trajectory:
     mask: list[int] = field(default_factory=list)  # 1 where the model wrote the token, so that it is trained on
     logprobs: list[float] = field(default_factory=list)  # the sampler's; 0 where the mask is 0
     prompt_tokens: int = 0
+    stale_tokens: int = 0  # the first of the trained tokens, which an earlier step's weights sampled
 
     messages: list[Message] = field(default_factory=list)  # the same story as text, for graders and readers
+    prompt_messages: int = 0
     turns: list[int] = field(default_factory=list)  # tokens generated in each assistant turn
     stop_reason: StopReason = StopReason.FINISHED
     tool_calls: int = 0  # calls that were answered, if only with an error
@@ -42,13 +45,32 @@ class Trajectory:
     reward: float = 0.0
     advantage: float = 0.0
 
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> "Trajectory":
+        """The reverse of `dataclasses.asdict`, also after a trip through JSON."""
+        grade, reason = Grade(**fields["grade"]), StopReason(fields["stop_reason"])
+        return replace(Trajectory(**fields), grade=grade, stop_reason=reason)
+
+    def start(self, problem: Problem, sample: int, prompt: list[int]) -> None:
+        self.benchmark, self.index, self.sample = problem.source, problem.index, sample
+        self.messages, self.prompt_messages = list(problem.messages), len(problem.messages)
+        self.append(prompt)
+        self.prompt_tokens = len(prompt)
+
     def append(self, ids: list[int], logprobs: list[float] | None = None) -> None:
         """Adds the model's tokens with their logprobs, or, without logprobs, context that is not trained on."""
-        for token, logprob in zip(ids, [math.nan] * len(ids) if logprobs is None else logprobs, strict=True):
-            trained = math.isfinite(logprob)  # also drops the rare token for which vLLM reports NaN
-            self.ids.append(token)
-            self.mask.append(int(trained))
-            self.logprobs.append(logprob if trained else 0.0)
+        logprobs = [math.nan] * len(ids) if logprobs is None else logprobs
+        # This also masks the rare token for which vLLM reports NaN.
+        mask = [1 if math.isfinite(logprob) else 0 for _, logprob in zip(ids, logprobs, strict=True)]
+        self.ids += ids
+        self.mask += mask
+        self.logprobs += [logprob if trained else 0.0 for logprob, trained in zip(logprobs, mask, strict=True)]
+
+    @property
+    def own_text(self) -> str:
+        """What the model wrote, which is all that is graded: not the prompt's example, nor a tool's output."""
+        replies = self.messages[self.prompt_messages :]
+        return "\n".join(message["content"] for message in replies if message["role"] == "assistant")
 
     @property
     def response_tokens(self) -> int:

@@ -150,22 +150,26 @@ class GradientRecorder:
 
 
 class ScriptedEngine(Engine):
-    """Answers each request with the ids that `script(request)` gives."""
+    """Answers each request with the ids that `script(request)` gives, `chunk` of them in a step."""
 
-    def __init__(self, script):
+    def __init__(self, script, chunk=10**9):
         super().__init__()
-        self.script, self.requests, self._pending = script, [], {}
+        self.script, self.chunk, self.requests, self._pending = script, chunk, [], {}
 
     def add(self, key, request):
         self.requests.append(request)
         self._pending[key] = request
 
+    def remove(self, key):
+        del self._pending[key]
+
     def step(self):
-        pending, self._pending, ended = self._pending, {}, {}
-        for key, request in pending.items():
-            ids = self.script(request)[: request.max_tokens]
-            ended[key] = Completion(ids, [-0.5] * len(ids), ids[-1] in request.stop_ids)
-        return ended
+        new = {}
+        for key, rest in self._pending.items():
+            rest = rest if isinstance(rest, list) else self.script(rest)[: rest.max_tokens]
+            ids, self._pending[key] = rest[: self.chunk], rest[self.chunk :]
+            new[key] = Completion(ids, [-0.5] * len(ids))
+        return new
 
     def load_weights(self, weights): ...
 

@@ -35,10 +35,11 @@ def update_with(model, settings):
     optimizer.step = recorded_step
     # The second split gives one rank less work, and the third gives it none.
     splits = [random_groups(0), random_groups(1, 1, 3), random_groups(2, 1, 1)]
-    mini_batches, scored = score(policy, policy.reference(), splits)
-    measured = update(policy, optimizer, mini_batches, LossConfig(kl=0.1, entropy=0.1, clip_low=1, clip_high=9), 1e-4)
+    loss = LossConfig(kl=0.1, entropy=0.1, clip_low=1, clip_high=9, max_logprob_gap=100)
+    scored = score(policy, policy.reference(), splits, loss, untrained=random_groups(3, 1, 3))
+    measured = update(policy, optimizer, *scored, loss, 1e-4)
     weights = {name: whole(tensor) for name, tensor in policy.weights()}
-    return {"gradients": gradients, "weights": weights, "metrics": scored | measured}
+    return {"gradients": gradients, "weights": weights, "metrics": measured}
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from nanoagentrl import engines
 from nanoagentrl.config import RlConfig, RolloutConfig, VllmConfig
-from nanoagentrl.engines import Request, start_engine
+from nanoagentrl.engines import Completion, Request, start_engine
 from nanoagentrl.engines.sampling import sample
 from nanoagentrl.errors import UserError
 from nanoagentrl.models import read_model
@@ -136,19 +136,39 @@ def test_trap_28_a_seed_decides_the_sample_whoever_else_is_in_the_batch(ready):
     assert generate(engine, requests[2])[0].ids == together[2]
 
 
-def test_an_engine_is_usable_after_its_requests_were_abandoned(ready):
+def test_a_cancelled_request_keeps_its_tokens_and_can_go_on(ready):
     engine, model = ready
+    request, completion = Request(PROMPT, 30, []), Completion()
 
     async def abandon():
-        task = asyncio.create_task(engine.generate(Request(PROMPT, 500, [])))
-        for _ in range(40):
+        task = asyncio.create_task(engine.generate(request, completion))
+        while len(completion.ids) < 5:
             await asyncio.sleep(0)
-        return task.done()
+        task.cancel()
 
-    assert not asyncio.run(abandon())
+    asyncio.run(abandon())
+    begun = list(completion.ids)
     sync(engine, model)
-    request = Request(PROMPT, 4, [])
-    assert gap(model, request, *generate(engine, request)) < 2e-4
+    asyncio.run(engine.generate(request, completion))
+    assert len(begun) < len(completion.ids) == 30 and completion.ids[: len(begun)] == begun
+    assert gap(model, request, completion) < 2e-4
+
+
+def test_trap_9_a_request_stops_when_its_own_test_says_so(ready):
+    engine, _ = ready
+    (free,) = generate(engine, Request(PROMPT, 12, []))
+    stopped, other = generate(
+        engine, Request(PROMPT, 12, [], stop_when=lambda ids: ids[-2:] == free.ids[4:6]), Request(PROMPT, 12, [])
+    )
+    assert (stopped.ids, stopped.stopped, other.ids) == (free.ids[:6], True, free.ids)
+
+
+def test_the_highest_logprobs_are_reported_where_asked_for(ready):
+    engine, model = ready
+    asked, other = generate(engine, Request(PROMPT, 6, [], 0.7, top_logprobs=10), Request(PROMPT, 6, []))
+    logits = model(torch.tensor([PROMPT + asked.ids])).logits[0, -7:-1] / 0.7
+    assert torch.allclose(torch.tensor(asked.top_logprobs), logits.log_softmax(-1).topk(10).values, atol=2e-4)
+    assert other.top_logprobs == []
 
 
 @pytest.mark.parametrize(
@@ -179,7 +199,8 @@ def test_the_torch_engine_on_other_families(models, family, changes):
 )
 def test_sampling_follows_the_distribution(options, expected):
     logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]] * 1000).log()
-    tokens, logprobs = sample(logits, [Request([], 1, [], **options)] * 1000, [i / 1000 for i in range(1000)])
+    sampled = sample(logits, [Request([], 1, [], **options)] * 1000, [i / 1000 for i in range(1000)])
+    tokens, logprobs = [new.ids[0] for new in sampled], [new.logprobs[0] for new in sampled]
     assert [Counter(tokens)[token] / 1000 for token in range(4)] == pytest.approx(expected, abs=0.002)
     assert logprobs == pytest.approx([math.log(expected[token]) for token in tokens], abs=1e-5)
 

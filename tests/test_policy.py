@@ -2,6 +2,8 @@
 
 import json
 import math
+from dataclasses import replace
+from statistics import fmean, stdev
 
 import pytest
 import torch
@@ -123,6 +125,7 @@ LOSSES = {
     "kl and entropy": LossConfig(kl=0.3, entropy=0.2, average="sequence"),
     "gspo": LossConfig(ratio="sequence", average="sequence", clip_high=0.05, dual_clip=None, importance_cap=None),
 }
+LOSSES = {name: replace(config, max_logprob_gap=100) for name, config in LOSSES.items()}  # no sampler made the data
 LAYOUTS = [
     {},
     {"micro_batch_tokens": 60},
@@ -135,6 +138,8 @@ LAYOUTS = [
 @pytest.mark.parametrize("name", LOSSES)
 def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(models, name):
     config, trajectories, plain = LOSSES[name], random_groups(2), plain_model(models())
+    for trajectory in trajectories[3:6]:
+        trajectory.advantage = 0.0
     perturb(plain, 0, 0.01)  # as if earlier mini-batches had moved the weights
     expected = worked_loss(plain, plain_model(models()), trajectories, config)
     expected.backward()
@@ -142,13 +147,50 @@ def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(mo
     masked.append([1, 2, 3])
     for layout in LAYOUTS:
         policy = load_policy(models(), **layout)
-        mini_batches, _ = score(policy, policy.reference() if config.kl else None, [[*trajectories, masked]])
+        scored = score(policy, policy.reference() if config.kl else None, [[], [*trajectories, masked]], config)
         perturb(policy.model, 0, 0.01)
         recorder = GradientRecorder(policy)
-        measured = update(policy, recorder, mini_batches, config, 0.0)
-        assert measured["loss"] == pytest.approx(expected.item(), abs=1e-5)
-        assert relative_error(recorder.steps[0], gradients(plain)) < 2e-5
+        measured = update(policy, recorder, *scored, config, 0.0)
+        assert 2 * measured["loss"] == pytest.approx(expected.item(), abs=1e-5)
+        assert relative_error(recorder.steps[1], gradients(plain)) < 2e-5
         assert measured["clip_low"] + measured["clip_high"] > 0 and (name != "tcr" or measured["clip_dual"] > 0)
+
+
+def test_passes_that_change_nothing_are_left_out_and_the_gradient_stays(models):
+    config, trajectories, plain = LOSSES["tcr"], random_groups(2), plain_model(models())
+    for trajectory in trajectories[4:]:
+        trajectory.advantage = 0.0
+    worked_loss(plain, plain, trajectories, config).backward()
+    policy, passes = load_policy(models()), []
+    policy.scorer.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    recorder = GradientRecorder(policy)
+    measured = update(policy, recorder, *score(policy, None, [trajectories], config), config, 0.0)
+    assert relative_error(recorder.steps[0], gradients(plain)) < 2e-5
+    assert passes == [False, True]  # the sample of those left out, and the update
+    assert measured["trained_tokens"] == sum(t.trained_tokens for t in trajectories[:4])
+
+
+def test_a_mini_batch_with_no_gradient_still_takes_the_optimisers_step(models):
+    def weights_after(advantage):
+        policy, config, idle = load_policy(models()), LOSSES["tcr"], random_groups(1)
+        for trajectory in idle:
+            trajectory.advantage = advantage
+        optimizer = Optimizer(policy.parameters, OptimizerConfig())
+        update(policy, optimizer, *score(policy, None, [random_groups(0), idle], config), config, 0.01)
+        return dict(policy.weights())
+
+    assert relative_error(weights_after(0.0), weights_after(1e-30)) < 1e-7
+
+
+def test_entropy_is_exact_without_a_sample_and_unbiased_with_one(models):
+    config, trajectories, plain = LOSSES["tcr"], random_groups(4, longest=40), plain_model(models())
+    policy = load_policy(models(), temperature=0.3)
+    exact = torch.cat([trained(plain_logprobs(plain, t.ids, 0.3)[1], t) for t in trajectories]).mean().item()
+    scored = score(policy, None, [trajectories[:5], trajectories[5:]], config)
+    assert update(policy, GradientRecorder(policy), *scored, config, 0.0)["entropy"] == pytest.approx(exact, abs=1e-4)
+    audits = [score(policy, None, [[], trajectories[:2]], config, trajectories[2:], str(n))[1] for n in range(200)]
+    estimates = [audit.check(config, torch.float32)["entropy"] for audit in audits]
+    assert 0 < abs(fmean(estimates) - exact) < 3 * stdev(estimates) / math.sqrt(200)
 
 
 def test_under_bfloat16_the_gradient_is_the_same_to_its_rounding(models):
@@ -157,7 +199,7 @@ def test_under_bfloat16_the_gradient_is_the_same_to_its_rounding(models):
     for layout in LAYOUTS:
         policy = load_policy(models(), "bfloat16", **layout)
         recorder = GradientRecorder(policy)
-        update(policy, recorder, score(policy, policy.reference(), [trajectories])[0], config, 0.0)
+        update(policy, recorder, *score(policy, policy.reference(), [trajectories], config), config, 0.0)
         assert 1e-4 < relative_error(recorder.steps[0], gradients(plain)) < 0.04
 
 

@@ -88,6 +88,16 @@ def test_rl_on_two_ranks_resumes_on_one_and_ends_where_one_rank_does(models, tmp
     assert relative_error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
 
 
+@pytest.mark.slow
+def test_partial_rollouts_and_refills_on_two_ranks_resume_on_one(models, tmp_path):
+    keys = [*tiny_rl_keys(models(), tmp_path), "collect.spare_groups=3", "collect.max_refills=1", f"out={tmp_path}/run"]
+    run(*accelerate(), "train_rl.py", *keys, "rollout.max_in_flight=10", "steps=3")
+    train_rl.main(parse(RlConfig, [*keys, "steps=4"]))
+    rows = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert rows[3]["stale_tokens"] > 0 and rows[0]["passed_over_groups"] > 0
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+
+
 def test_sft_on_two_nodes(models, tmp_path):
     keys = [f"model={models()}", "data=demo:sft", "limit=8", "batch.size=3", "optimizer.lr=0.001", "policy.lora_rank=4"]
     for output, status in two_nodes("train_sft.py", *keys, f"out={tmp_path / 'two'}"):

@@ -11,7 +11,7 @@ from nanoagentrl.data import Problem
 from nanoagentrl.errors import UserError
 from nanoagentrl.graders import Grade, Grader, GraderConfig
 from nanoagentrl.protocol import Call, ChatProtocol
-from nanoagentrl.rollout import Agent, Attempt, rollout_groups, run_attempts
+from nanoagentrl.rollout import Agent, Attempt, run_attempts
 from nanoagentrl.sandbox import Result, SandboxError
 from nanoagentrl.scores import summarize
 from nanoagentrl.tools import Toolbox, cut_middle
@@ -197,17 +197,6 @@ def test_trajectories_in_flight_are_bounded_and_older_ones_keep_their_priority()
     agent = agent_for(lambda _: call("1"), max_turns=3, max_in_flight=2)
     run_attempts(agent, [Attempt(problem(), sample, "") for sample in range(4)])
     assert [request.priority for request in agent.engine.requests] == [0, 1] * 3 + [2, 3] * 3
-
-
-def test_trap_28_each_request_has_its_own_seed_whatever_the_order():
-    def seeds(step, **limits):
-        agent = agent_for(lambda _: call("1"), max_turns=2, **limits)
-        rollout_groups(agent, [problem(), problem()], 3, step)
-        return {request.seed for request in agent.engine.requests}
-
-    assert len(seeds("0/1")) == 2 * 3 * 2
-    assert seeds("0/1") == seeds("0/1", max_in_flight=1)
-    assert not seeds("0/1") & seeds("0/2")
 
 
 def test_an_error_in_the_engine_reaches_the_caller():

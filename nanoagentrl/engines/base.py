@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from torch import Tensor
@@ -21,31 +21,38 @@ class Request:
     top_k: int | None = None
     seed: int = 0
     priority: int = 0  # lower goes first
+    stop_when: Callable[[list[int]], bool] | None = None  # is shown the sampled ids after each new one
+    top_logprobs: int = 0  # how many of the highest logprobs to report at each token
 
 
 @dataclass
 class Completion:
-    ids: list[int]  # with the stop token, if it came
-    logprobs: list[float]  # of the distribution that was sampled from, so after temperature
-    stopped: bool  # False when max_tokens cut it short
+    ids: list[int] = field(default_factory=list)  # with the stop token, if it came
+    logprobs: list[float] = field(default_factory=list)  # of the distribution sampled from, so after temperature
+    top_logprobs: list[list[float]] = field(default_factory=list)
     cached_tokens: int = 0
+    stopped: bool = False  # False while it is under way, and when max_tokens cut it short
 
 
 class Engine(ABC):
-    """A subclass batches requests and advances them step by step. This class lets each caller await its own."""
+    """A subclass advances a batch of requests step by step. This class ends them, and lets callers await their own."""
 
     def __init__(self) -> None:
         self.preemptions = 0  # requests that lost their KV cache to others, so far
         self._keys = count()
-        self._futures: dict[int, asyncio.Future[Completion]] = {}
+        self._open: dict[int, tuple[Request, Completion, asyncio.Future[None]]] = {}
         self._driver: asyncio.Task[None] | None = None
 
     @abstractmethod
     def add(self, key: int, request: Request) -> None: ...
 
     @abstractmethod
+    def remove(self, key: int) -> None:
+        """Ends a request. Its prefix stays cached."""
+
+    @abstractmethod
     def step(self) -> dict[int, Completion]:
-        """Advances the running requests, and returns those that ended."""
+        """Advances the running requests, and returns what is new in each."""
 
     @abstractmethod
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -53,21 +60,29 @@ class Engine(ABC):
 
     @abstractmethod
     def sleep(self) -> None:
-        """Drops any requests and gives memory back. `load_weights` and then `wake` make it ready again."""
+        """Gives memory back. `load_weights` and then `wake` make it ready again."""
 
     @abstractmethod
     def wake(self) -> None: ...
 
-    async def generate(self, request: Request) -> Completion:
-        key = next(self._keys)
-        self.add(key, request)
-        self._futures[key] = asyncio.get_running_loop().create_future()
+    async def generate(self, request: Request, completion: Completion | None = None) -> Completion:
+        """Samples into `completion`, after what it already holds. So a cancelled call loses no token."""
+        completion = completion or Completion()
+        if completion.stopped or len(completion.ids) >= request.max_tokens:
+            return completion
+        key, ended = next(self._keys), asyncio.get_running_loop().create_future()
+        begun = completion.ids
+        self.add(key, replace(request, ids=request.ids + begun, max_tokens=request.max_tokens - len(begun)))
+        self._open[key] = (request, completion, ended)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            return await self._futures[key]
-        finally:
-            del self._futures[key]
+            await ended
+        except asyncio.CancelledError:
+            if self._open.pop(key, None):
+                self.remove(key)
+            raise
+        return completion
 
     async def _drive(self) -> None:
         # Steps run on the event loop's own thread, which is the one that chose the GPU.
@@ -75,12 +90,27 @@ class Engine(ABC):
             while True:
                 for _ in range(_LOOP_TURNS):
                     await asyncio.sleep(0)
-                if not self._futures:
+                if not self._open:
                     return
-                for key, completion in self.step().items():
-                    if key in self._futures and not self._futures[key].done():
-                        self._futures[key].set_result(completion)
+                for key, new in self.step().items():
+                    self._extend(key, new)
         except Exception as error:
-            for future in self._futures.values():
-                if not future.done():
-                    future.set_exception(error)
+            for _, _, ended in self._open.values():
+                if not ended.done():
+                    ended.set_exception(error)
+            self._open.clear()
+
+    def _extend(self, key: int, new: Completion) -> None:
+        request, completion, ended = self._open[key]
+        if not completion.ids:
+            completion.cached_tokens = new.cached_tokens
+        completion.ids += new.ids
+        completion.logprobs += new.logprobs
+        completion.top_logprobs += new.top_logprobs
+        stop_when = request.stop_when
+        completion.stopped = new.ids[-1] in request.stop_ids or (stop_when is not None and stop_when(completion.ids))
+        if completion.stopped or len(completion.ids) >= request.max_tokens:
+            self.remove(key)
+            del self._open[key]
+            if not ended.done():
+                ended.set_result(None)

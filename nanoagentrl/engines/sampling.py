@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from nanoagentrl.engines.base import Request
+from nanoagentrl.engines.base import Completion, Request
 
 
-def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> tuple[list[int], list[float]]:
-    """A token and its logprob for each row of [requests, vocabulary].
+def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> list[Completion]:
+    """A token for each row of [requests, vocabulary].
 
     Each request brings its own uniform draw from [0, 1), so its tokens do not depend on who else is in the batch.
     """
@@ -22,7 +22,13 @@ def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> tuple
     # The first token whose cumulative probability reaches a point in (0, total], which is never one of probability 0.
     points = torch.tensor([[1 - draw] for draw in draws], device=logits.device) * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[1] - 1)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    highest = logprobs.topk(max(request.top_logprobs for request in requests)).values.tolist()
+    return [
+        Completion(token, logprob, [top[: request.top_logprobs]] if request.top_logprobs else [])
+        for request, token, logprob, top in zip(
+            requests, tokens.tolist(), logprobs.gather(1, tokens).tolist(), highest, strict=True
+        )
+    ]
 
 
 def _truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:

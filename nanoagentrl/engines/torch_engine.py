@@ -8,7 +8,7 @@ computes its prompt once, and a later turn only its tool output.
 import random
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,7 +34,6 @@ class _Sequence:
     request: Request
     ids: list[int]  # the request's, then those sampled
     random: random.Random
-    logprobs: list[float] = field(default_factory=list)
     reused: int = 0
     computed: int = 0  # leading tokens whose keys and values are in the cache
     past: Any = None  # transformers' own cache, on the plain path
@@ -52,6 +51,8 @@ class _Batch:
 
 
 class TorchEngine(Engine):
+    _waiting: list[_Sequence]
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
@@ -62,23 +63,20 @@ class TorchEngine(Engine):
     def add(self, key: int, request: Request) -> None:
         self._waiting.append(_Sequence(key, request, list(request.ids), random.Random(request.seed)))
 
+    def remove(self, key: int) -> None:
+        self._waiting = [sequence for sequence in self._waiting if sequence.key != key]
+        if key in (keys := [sequence.key for sequence in self._running]):
+            self._free(keys.index(key))
+
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
         logits = self._forward_batched() if self._batched else self._forward_one_by_one()
         running = self._running
-        tokens, logprobs = sample(logits, [s.request for s in running], [s.random.random() for s in running])
-        ended = {}
-        for row in reversed(range(len(running))):  # backwards, since a freed row is filled from the end
-            sequence = running[row]
-            sequence.computed = len(sequence.ids)
-            sequence.ids.append(tokens[row])
-            sequence.logprobs.append(logprobs[row])
-            stopped = tokens[row] in sequence.request.stop_ids
-            if stopped or len(sequence.logprobs) == sequence.request.max_tokens:
-                sampled = sequence.ids[len(sequence.request.ids) :]
-                ended[sequence.key] = Completion(sampled, sequence.logprobs, stopped, sequence.reused)
-                self._free(row)
-        return ended
+        sampled = sample(logits, [s.request for s in running], [s.random.random() for s in running])
+        for sequence, new in zip(running, sampled, strict=True):
+            sequence.computed, new.cached_tokens = len(sequence.ids), sequence.reused
+            sequence.ids += new.ids
+        return {sequence.key: new for sequence, new in zip(running, sampled, strict=True)}
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -88,7 +86,7 @@ class TorchEngine(Engine):
         self.sleep()
 
     def sleep(self) -> None:
-        self._waiting: list[_Sequence] = []
+        self._waiting = []
         self._running: list[_Sequence] = []
         self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
         self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]

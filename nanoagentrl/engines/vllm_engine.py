@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable
 from functools import partial
+from heapq import nlargest
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ class VllmEngine(Engine):
         )
         self._engine = self._llm.llm_engine
         _started.append(self._engine)
-        self._unfinished: set[str] = set()
+        self._top_logprobs: dict[int, int] = {}  # by request
         self._asleep: set[str] = set()
 
     def add(self, key: int, request: Request) -> None:
@@ -91,26 +92,28 @@ class VllmEngine(Engine):
             seed=request.seed,
             stop_token_ids=request.stop_ids,
             ignore_eos=True,  # stop on the request's ids and no others
-            logprobs=0,  # of the sampled token alone
+            logprobs=request.top_logprobs,  # besides the sampled token's
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA,
         )
         self._engine.add_request(str(key), {"prompt_token_ids": request.ids}, params, priority=request.priority)
-        self._unfinished.add(str(key))
+        self._top_logprobs[key] = request.top_logprobs
+
+    def remove(self, key: int) -> None:
+        self._engine.abort_request([str(key)])  # as vLLM itself does at a stop string; nothing, if it has ended it
+        del self._top_logprobs[key]
 
     def step(self) -> dict[int, Completion]:
-        ended = {}
+        new = {}
         for result in self._engine.step():
-            output = result.outputs[0]
-            ids = list(output.token_ids)
-            logprobs = [top[token].logprob for token, top in zip(ids, output.logprobs, strict=True)]
-            stopped = output.finish_reason == "stop"
-            ended[int(result.request_id)] = Completion(ids, logprobs, stopped, result.num_cached_tokens or 0)
-            self._unfinished.remove(result.request_id)
-        return ended
+            key, ids, reported = int(result.request_id), result.outputs[0].token_ids, result.outputs[0].logprobs
+            logprobs = [entries[token].logprob for token, entries in zip(ids, reported, strict=True)]
+            new[key] = Completion(list(ids), logprobs, cached_tokens=result.num_cached_tokens or 0)
+            if count := self._top_logprobs[key]:
+                new[key].top_logprobs = [nlargest(count, (e.logprob for e in entries.values())) for entries in reported]
+        return new
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._drain()
         torch.cuda.empty_cache()  # vLLM cannot map memory that PyTorch's allocator still holds
         self._wake("weights")  # not the KV cache yet: its room is needed for gathering the weights
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
@@ -118,7 +121,6 @@ class VllmEngine(Engine):
             raise RuntimeError("vLLM kept prefixes that were cached under the old weights.")
 
     def sleep(self) -> None:
-        self._drain()
         counters = [metric for metric in self._llm.get_metrics() if metric.name == "vllm:num_preemptions"]
         self.preemptions = int(sum(counter.value for counter in counters))
         if not self._asleep:
@@ -133,11 +135,6 @@ class VllmEngine(Engine):
         if part in self._asleep:
             self._llm.wake_up(tags=[part])
             self._asleep.remove(part)
-
-    def _drain(self) -> None:
-        if self._unfinished:
-            self._engine.abort_request(list(self._unfinished))
-            self._unfinished.clear()
 
 
 def _lacks(text: str, record: logging.LogRecord) -> bool:
