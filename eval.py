@@ -36,8 +36,8 @@ def main(config: EvalConfig) -> None:
         if config.responses and not config.check:
             return regrade(config, config.responses, problems, grader)
 
-        tools = Toolbox(config.tools, sandbox)
-        spec = read_model(config.model, tools.schemas, config.precision)
+        tools = Toolbox(config.tools, sandbox, config.search)
+        spec = read_model(config.model, tools.schemas, config.precision, config.tools.protocol)
         check_context(spec, config.rollout)
         fitting_problems(problems, spec.protocol, config.rollout.max_prompt_tokens)  # for its report: all count here
         if config.check == "data":

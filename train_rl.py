@@ -18,8 +18,10 @@ import torch
 from nanoagentrl import checkpoint, distributed, interrupt, metrics
 from nanoagentrl.advantage import group_advantages, tied_groups
 from nanoagentrl.batches import total_steps
+from nanoagentrl.branching import attribute_hard
 from nanoagentrl.collect import Backlog, collect
 from nanoagentrl.colocation import engine_awake
+from nanoagentrl.critic import Critic
 from nanoagentrl.data import load_problems, mix
 from nanoagentrl.engines import start_engine
 from nanoagentrl.evaluation import validate
@@ -35,7 +37,18 @@ from nanoagentrl.rollout import Agent
 from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
 from nanoagentrl.tools import Toolbox
+from nanoagentrl.trajectory import Trajectory
 from nanoagentrl.update import score, update
+
+
+def compare_within_groups(groups: list[list[Trajectory]], config: RlConfig) -> dict[str, float]:
+    rewards = torch.tensor([[trajectory.reward for trajectory in group] for group in groups])  # [problems, samples]
+    for group, advantages in zip(groups, group_advantages(rewards, config.advantage.estimator).tolist(), strict=True):
+        for trajectory, advantage in zip(group, advantages, strict=True):
+            trajectory.advantage = advantage
+        if config.branching.attribution == "hard":
+            attribute_hard(group)
+    return {"tied_groups": tied_groups(rewards).float().mean().item()}
 
 
 def main(config: RlConfig) -> None:
@@ -48,8 +61,8 @@ def main(config: RlConfig) -> None:
             benchmarks = load_problems(names, config.problems, config.validation.limit)
         sandbox = stack.enter_context(Sandbox(config.sandbox))
         grader = stack.enter_context(Grader(config.grader, sandbox))
-        tools = Toolbox(config.tools, sandbox)
-        spec = read_model(config.model, tools.schemas, config.precision)
+        tools = Toolbox(config.tools, sandbox, config.search)
+        spec = read_model(config.model, tools.schemas, config.precision, config.tools.protocol)
         check_context(spec, config.rollout)
         problems = fitting_problems(problems, spec.protocol, config.rollout.max_prompt_tokens)
         steps = total_steps(config, len(mix(problems, config.problems, config.seed)), config.batch.problems)
@@ -61,11 +74,13 @@ def main(config: RlConfig) -> None:
         engine = start_engine(config, spec, training=True)
         agent = Agent(engine, spec.protocol, tools, grader, config.rollout)
         policy = Policy(spec, config.policy, config.rollout.temperature, config.seed)
-        reference = policy.reference() if config.loss.kl else None
+        reference = policy.reference() if config.loss.kl or config.critic.kl_reward else None
         optimizer = Optimizer(policy.parameters, config.optimizer)
+        critic = Critic(spec, config) if config.advantage.estimator == "gae" else None
+        learners = [(policy, optimizer), *([(critic.model, critic.optimizer)] if critic else [])]
         if config.check == "preflight":
-            return preflight(config, problems, agent, policy, reference, optimizer)
-        step, stored = checkpoint.restore(out, optimizer.state())
+            return preflight(config, problems, agent, learners, reference, critic)
+        step, stored = checkpoint.restore(out, learners)
         backlog = Backlog.from_dict(stored)
         metrics.forget_after(out, step)
 
@@ -75,47 +90,47 @@ def main(config: RlConfig) -> None:
             failures, preemptions = sandbox.failures, engine.preemptions
 
             # 1. Roll out a group of graded trajectories for each problem. Every rank ends up with all of them.
-            with engine_awake(engine, policy, optimizer, meter, "generate"):
+            with engine_awake(engine, learners, meter, "generate"):
                 groups, passed_over, rest = collect(agent, problems, config, step, backlog)
             if interrupt.requested():
                 break
             step, backlog = step + 1, rest
-            trajectories, untrained = list(chain(*groups)), list(chain(*passed_over))
-
-            # 2. Reward each trajectory, and compare it with its group.
-            for trajectory in trajectories + untrained:
-                trajectory.reward = reward(trajectory, config.reward, config.rollout.max_response_tokens)
-            rewards = torch.tensor([[t.reward for t in group] for group in groups])  # [problems, samples]
-            for trajectory, advantage in zip(trajectories, group_advantages(rewards).flatten().tolist(), strict=True):
-                trajectory.advantage = advantage
-
-            # 3. Split the groups into mini-batches, and take their logprobs before any update.
+            trajectories, untrained = list(chain(*groups, *passed_over)), list(chain(*passed_over))
             splits = [list(chain(*groups[i :: config.batch.updates])) for i in range(config.batch.updates)]
+
+            # 2. Reward each trajectory, and compare it with its group, or with what a critic expected.
+            for trajectory in trajectories:
+                trajectory.reward = reward(trajectory, config.reward, config.rollout.max_response_tokens)
+            with meter.phase("advantage"):
+                measured = (
+                    critic.step(splits, reference, step, steps) if critic else compare_within_groups(groups, config)
+                )
+            if critic and step <= config.critic.warmup_steps:
+                splits, untrained = [], trajectories
+
+            # 3. Take the logprobs before any update.
             with meter.phase("score"):
                 mini_batches, audit = score(policy, reference, splits, config.loss, untrained, f"{config.seed}/{step}")
 
-            # 4. Update once for each mini-batch.
+            # 4. Update once for each split.
             lr = learning_rate(config.optimizer, step, steps)
             with meter.phase("update"):
-                measured = update(policy, optimizer, mini_batches, audit, config.loss, lr)
+                measured |= update(policy, optimizer, mini_batches, audit, config.loss, lr)
 
             # 5. Evaluate, log and save.
             if benchmarks and (step % config.validation.every == 0 or step == steps):
-                with engine_awake(engine, policy, optimizer, meter, "validate"):
+                with engine_awake(engine, learners, meter, "validate"):
                     measured |= validate(agent, benchmarks, config.validation, config.seed)
-            measured |= {"tied_groups": tied_groups(rewards).float().mean().item(), "lr": lr}
-            measured |= {"passed_over_groups": len(passed_over)}
+            measured |= {"lr": lr, "passed_over_groups": len(passed_over)}
             measured |= distributed.add_up(
                 {"sandbox_failures": sandbox.failures - failures, "preemptions": engine.preemptions - preemptions}
             )
-            metrics.log_step(
-                out, step, steps, metrics.rollout_metrics(trajectories + untrained) | measured | meter.values()
-            )
+            metrics.log_step(out, step, steps, metrics.rollout_metrics(trajectories) | measured | meter.values())
             metrics.store_groups(out, step, groups[: config.batch.stored_groups])
             if step % config.checkpoint.every == 0:
-                checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep, backlog)
+                checkpoint.save(out, step, learners, config.checkpoint.keep, backlog)
 
-        checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep, backlog)
+        checkpoint.save(out, step, learners, config.checkpoint.keep, backlog)
         if step >= steps:
             policy.save(out)
 

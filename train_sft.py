@@ -44,7 +44,7 @@ def cross_entropy(policy: Policy, examples: list[Trajectory], train: bool) -> fl
 def main(config: SftConfig) -> None:
     # A conversation that lists no tools is shown the ones that RL will offer. None of them runs here.
     tools = Toolbox(config.tools, Sandbox(SandboxConfig()))
-    spec = read_model(config.model, tools.schemas, config.precision)
+    spec = read_model(config.model, tools.schemas, config.precision, config.tools.protocol)
     examples, held_out = sft_examples(config, spec)
     steps = total_steps(config, len(examples), config.batch.size)
     say(f"Training on {len(examples)} conversations for {steps} steps, and validating on {len(held_out)}.")
@@ -54,7 +54,7 @@ def main(config: SftConfig) -> None:
     with run_folder("sft", config, (example.messages for example in examples)) as out:
         policy = Policy(spec, config.policy, seed=config.seed)
         optimizer = Optimizer(policy.parameters, config.optimizer)
-        step, _ = checkpoint.restore(out, optimizer.state())
+        step, _ = checkpoint.restore(out, [(policy, optimizer)])
         metrics.forget_after(out, step)
         stream = batches(lambda seed: examples, config.batch.size, config.seed, step)
 
@@ -72,10 +72,10 @@ def main(config: SftConfig) -> None:
                 measured |= {"lr": lr, "trained_tokens": sum(example.trained_tokens for example in batch)}
                 metrics.log_step(out, step, steps, measured | meter.values())
                 if step % config.checkpoint.every == 0:
-                    checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep)
+                    checkpoint.save(out, step, [(policy, optimizer)], config.checkpoint.keep)
                 bar.update()
 
-            checkpoint.save(out, step, optimizer.state(), config.checkpoint.keep)
+            checkpoint.save(out, step, [(policy, optimizer)], config.checkpoint.keep)
             if step >= steps:
                 policy.save(out)
 

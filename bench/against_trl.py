@@ -151,15 +151,14 @@ def shares_of_limit(record: Row) -> Row:
     training: 6 * (layers * packed_tokens + head * predictions) / seconds of score and update
     decoding: 2 * (layers + head) * generated_tokens / seconds of generate
 
-    Attention, the optimiser, prefill and waiting for tools all take time, and none counts as useful. A pack makes
-    a prediction once for all rollouts that share it, so trained_tokens is too high where it must stand in for them.
+    Attention, the optimiser, prefill and waiting for tools all take time, and none counts as useful.
     """
     (layers, head), limit = record["weights"], record["matmul_flops"]
 
     def total(*keys: str) -> float:
         return sum(step.get(key, 0) for step in record["steps"] for key in keys)
 
-    training = 6 * (layers * total("packed_tokens") + head * (total("predictions") or total("trained_tokens")))
+    training = 6 * (layers * total("packed_tokens") + head * total("predictions"))
     decoding = 2 * (layers + head) * total("generated_tokens")
     return {
         "matmul_gflops": limit / 1e9,

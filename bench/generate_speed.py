@@ -27,8 +27,7 @@ _WARM_UP_TOKENS = 2
 
 def engine_batch(engine: TorchEngine, spec: ModelSpec, prompts: list[list[int]], limit: int) -> list[int]:
     """The length of each answer."""
-    engine.sleep()  # forgets the prompts of the warm-up
-    engine.wake()
+    engine.load_weights([])  # forgets the prompts of the warm-up
     requests = [Request(prompt, limit, spec.protocol.stop_ids, seed=seed) for seed, prompt in enumerate(prompts)]
 
     async def answer_all() -> list[int]:

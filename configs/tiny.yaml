@@ -13,6 +13,11 @@ rollout:
   max_prompt_tokens: 1024
   max_response_tokens: 48
   max_turns: 2
+search:
+  corpus: configs/tiny_corpus.jsonl
+  url: null
+critic:
+  warmup_steps: 1
 reward:
   overlong_buffer: null
 policy:

@@ -39,10 +39,12 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     return torch.cat(outputs, dim=2)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
     # Not every kernel takes grouped queries, and the fallback for those that do not is quadratic in memory.
     groups = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    if visible is not None:
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale)
     if query.shape[2] == key.shape[2]:
         return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
     return scaled_dot_product_attention(
@@ -57,7 +59,10 @@ def _tree_attention(
     queries = query.to(value.dtype).split(tree.added, dim=2)
     keys = key.to(value.dtype).index_select(2, tree.paths).split(tree.path_lengths, dim=2)
     values = value.index_select(2, tree.paths).split(tree.path_lengths, dim=2)
-    outputs = [causal_attention(q, k, v, scaling) for q, k, v in zip(queries, keys, values, strict=True)]
+    outputs = [
+        causal_attention(q, k, v, scaling) if visible is None else _attend(q, k, v, scaling, visible)
+        for q, k, v, visible in zip(queries, keys, values, tree.visible, strict=True)
+    ]
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 
 from nanoagentrl import distributed
+from nanoagentrl.colocation import Learners
 from nanoagentrl.console import notice
 from nanoagentrl.errors import UserError
 
@@ -21,7 +23,7 @@ _VERSION = 1
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # a single process is meant
 
 
-def save(out: Path, step: int, tensors: dict[str, Any], keep: int, backlog: Any = None) -> None:
+def save(out: Path, step: int, learners: Learners, keep: int, backlog: Any = None) -> None:
     """Each rank writes its shard. The folder gets its name only when all have, so a named one is complete."""
     folder, partial = out / "checkpoints" / f"step_{step:06d}", out / "checkpoints" / "partial"
     if step == 0 or any(distributed.gather([folder.exists()])):
@@ -30,7 +32,7 @@ def save(out: Path, step: int, tensors: dict[str, Any], keep: int, backlog: Any 
         shutil.rmtree(partial, ignore_errors=True)
     distributed.gather([])
     try:
-        dcp.save(tensors, checkpoint_id=partial, no_dist=distributed.RANKS == 1)
+        dcp.save(tensors(learners), checkpoint_id=partial, no_dist=distributed.RANKS == 1)
     except dcp.CheckpointException as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise UserError(
@@ -44,8 +46,8 @@ def save(out: Path, step: int, tensors: dict[str, Any], keep: int, backlog: Any 
             shutil.rmtree(old.rename(partial))  # renamed first, so that half a checkpoint never has a name
 
 
-def restore(out: Path, tensors: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """Loads the newest checkpoint, from any number of ranks, into `tensors`. Gives its step, or 0, and its backlog."""
+def restore(out: Path, learners: Learners) -> tuple[int, dict[str, Any]]:
+    """Loads the newest checkpoint, written by any number of ranks. Gives its step, or 0, and its backlog."""
     found = _complete(out)
     if len(set(distributed.gather([tuple(folder.name for folder in found)]))) > 1:
         raise UserError(f"The ranks see different checkpoints in {out}. Put `out` on a disk that all nodes share.")
@@ -55,13 +57,17 @@ def restore(out: Path, tensors: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         about = json.loads((found[-1] / "checkpoint.json").read_text())
         if about["version"] > _VERSION:
             raise UserError(f"{found[-1]} was written by a newer nanoagentrl. Upgrade to resume it.")
-        dcp.load(tensors, checkpoint_id=found[-1], no_dist=distributed.RANKS == 1)
+        dcp.load(tensors(learners), checkpoint_id=found[-1], no_dist=distributed.RANKS == 1)
     except (dcp.CheckpointException, OSError, ValueError) as error:
         raise UserError(
             f"Cannot read {found[-1]}: {_cause(error)}. Move it away to resume from the one before."
         ) from None
     notice(f"Resuming after step {about['step']}.")
     return about["step"], about["backlog"]
+
+
+def tensors(learners: Learners) -> dict[str, dict[str, Tensor]]:
+    return {name: state for _, optimizer in learners for name, state in optimizer.state().items()}
 
 
 def _complete(out: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from nanoagentrl import distributed, interrupt
 from nanoagentrl.batches import shuffled
+from nanoagentrl.branching import branch
 from nanoagentrl.config import RlConfig
 from nanoagentrl.console import progress
 from nanoagentrl.data import Problem, mix
@@ -103,17 +104,20 @@ async def _advance(
 
     Those are waited for and not dropped, which would keep the longest rollouts out of training.
     """
+    samples, branching = config.batch.samples, config.branching.root_share < 1 or config.branching.pre_monitor
     in_flight = asyncio.Semaphore(agent.config.max_in_flight)
+    # A group that branches moves as one, and must not lose its prefixes to others while it does.
+    groups_in_flight = asyncio.Semaphore(max(1, agent.config.max_in_flight // samples) if branching else len(groups))
     due = [group for group in groups if step - group.step >= config.collect.max_staleness]
 
     async def finish(number: int, group: Group) -> None:
-        problem, samples = problems[group.benchmark, group.index], len(group.episodes)
-        await asyncio.gather(
-            *(
-                rollout(agent, Attempt(problem, sample, group.seed), episode, number * samples + sample, in_flight)
-                for sample, episode in enumerate(group.episodes)
+        attempts = [Attempt(problems[group.benchmark, group.index], sample, group.seed) for sample in range(samples)]
+        async with groups_in_flight:
+            if branching and not group.episodes[0].trajectory.ids:
+                await branch(agent, attempts, group.episodes, config.branching, number * samples)
+            await asyncio.gather(
+                *(rollout(agent, a, group.episodes[a.sample], number * samples + a.sample, in_flight) for a in attempts)
             )
-        )
         bar.update()
 
     with progress("groups", enough) as bar:

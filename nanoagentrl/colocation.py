@@ -8,21 +8,25 @@ from nanoagentrl.metrics import Meter
 from nanoagentrl.optimizer import Optimizer
 from nanoagentrl.policy import Policy
 
+Learners = list[tuple[Policy, Optimizer]]  # the policy, and after it a critic if there is one
+
 
 @contextmanager
-def engine_awake(engine: Engine, policy: Policy, optimizer: Optimizer, meter: Meter, phase: str) -> Iterator[None]:
+def engine_awake(engine: Engine, learners: Learners, meter: Meter, phase: str) -> Iterator[None]:
     """Inside the block the engine samples from the policy's current weights. Outside it, the engine sleeps."""
+    policy = learners[0][0]
+    offloaded = learners if policy.config.offload else []
     with meter.phase("sync"):
-        if policy.config.offload:
+        for _, optimizer in offloaded:
             optimizer.to("cpu")
         engine.load_weights(policy.weights())
-        if policy.config.offload:
-            policy.scorer.to("cpu")
+        for model, _ in offloaded:
+            model.scorer.to("cpu")
     with meter.phase(phase):
         engine.wake()  # last, since the KV cache takes the room that the steps above needed or freed
         yield
     with meter.phase("sleep"):
         engine.sleep()
-        if policy.config.offload:
-            policy.scorer.to(policy.device)
-            optimizer.to(policy.device)
+        for model, optimizer in offloaded:
+            model.scorer.to(model.device)
+            optimizer.to(model.device)

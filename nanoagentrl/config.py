@@ -8,6 +8,7 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.graders.config import GraderConfig
 from nanoagentrl.options import option
 from nanoagentrl.sandbox.config import SandboxConfig
+from nanoagentrl.search.config import SearchConfig
 
 
 def sources(data: Any, key: str = "data") -> list[str]:
@@ -31,9 +32,23 @@ class RolloutConfig:
 
 @dataclass
 class ToolsConfig:
-    names: list[str] = option(["code_interpreter"], "Tools on offer: built in, or FILE.py:FUNCTION. [] for none.")
+    names: list[str] = option(
+        ["code_interpreter"], "On offer: code_interpreter, search or FILE.py:FUNCTION. [] for none."
+    )
+    protocol: str = option(
+        "chat",
+        "How calls are spelled: by the chat template, or in a method's inline tags.",
+        choices=("chat", "retool", "search_r1", "arpo"),
+    )
+    max_calls: dict[str, int] = option(
+        {}, "Calls of a tool in one rollout; more get an error: tools.max_calls.search=3."
+    )
     max_calls_per_turn: int = option(8, "Further calls in the same turn get an error and are not run.", at_least=1)
     max_output_chars: int = option(2048, "Longer tool output is cut in the middle.", at_least=2)
+
+    def __post_init__(self) -> None:
+        if min(self.max_calls.values(), default=0) < 0:
+            raise UserError(f"tools.max_calls is {self.max_calls}, but no limit may be negative.")
 
 
 @dataclass
@@ -53,6 +68,11 @@ class RewardConfig:
     overlong_buffer: int | None = option(
         None, "The penalty grows to -1 over this many last tokens of the budget. null: a fifth. 0: off.", at_least=0
     )
+    outcome: str = option(
+        "score",
+        "The grader's score, 1 if correct and else 0 (Search-R1), or ARPO's format, F1 and multi-tool reward.",
+        choices=("score", "zero_one", "arpo"),
+    )
 
     def __post_init__(self) -> None:
         if self.tool_bonus == "False":  # YAML reads a bare `off` as a boolean
@@ -60,22 +80,72 @@ class RewardConfig:
 
 
 @dataclass
+class AdvantageConfig:
+    estimator: str = option(
+        "grpo",
+        "The reward less the group's mean: over the group's deviation (grpo), over the batch's (lite_ppo), as it is "
+        "(dr_grpo), or with the rollout left out of the mean (rloo). gae is PPO with a critic.",
+        choices=("grpo", "lite_ppo", "dr_grpo", "rloo", "gae"),
+    )
+
+
+@dataclass
+class CriticConfig:
+    lr: float = option(1e-5, "The critic's peak learning rate. Its other settings are optimizer.*.", at_least=0)
+    lr_warmup: float = option(0.0, "Share of the steps over which that rate rises.", at_least=0, at_most=1)
+    warmup_steps: int = option(0, "First steps in which only the critic learns.", at_least=0)
+    gamma: float = option(1.0, "The discount for each of the model's tokens.", at_least=0, at_most=1)
+    gae_lambda: float = option(1.0, "1 goes by the outcome, 0 by the next value alone.", at_least=0, at_most=1)
+    value_clip: float = option(0.5, "A value gains nothing by moving further than this in a step.", above=0)
+    kl_reward: float = option(
+        0.0, "Each token's reward loses this times its log ratio to the starting model.", at_least=0
+    )
+
+
+@dataclass
+class BranchingConfig:
+    root_share: float = option(
+        1.0, "ARPO: the share of a group that starts from the prompt. The rest may branch off.", above=0, at_most=1
+    )
+    probability: float = option(0.5, "Of a branch after a result, at unchanged entropy.", at_least=0, at_most=1)
+    entropy_weight: float = option(0.2, "That probability grows by this times the rise in entropy.", at_least=0)
+    attribution: str = option(
+        "soft", "A shared token has each trajectory's own advantage, or their mean (hard).", choices=("soft", "hard")
+    )
+    pre_monitor: bool = option(False, "AEPO: a first rollout's entropies decide that share.")
+    streak_penalty: float = option(0.0, "AEPO: damps branching for each branch that a path took in a row.", at_least=0)
+
+
+@dataclass
 class LossConfig:
+    objective: str = option(
+        "ppo",
+        "A clip takes a token's gradient (ppo), only bounds its weight (cispo), or does that above (AEPO's).",
+        choices=("ppo", "cispo", "entropy_balanced"),
+    )
     ratio: str = option(
         "token", "An importance ratio per token, or per sequence (GSPO).", choices=("token", "sequence")
     )
     average: str = option("token", "What gets equal weight in the loss.", choices=("token", "sequence"))
+    fixed_length: int | None = option(
+        None, "Dr. GRPO: in the token average, every trajectory counts as this long.", at_least=1
+    )
     clip_low: float = option(0.2, "The ratio is clipped at 1 - clip_low.", at_least=0, at_most=1)
     clip_high: float = option(0.28, "The ratio is clipped at 1 + clip_high.", at_least=0)
     dual_clip: float | None = option(10.0, "Cap on the ratio where the advantage is negative. null: none.", above=1)
     kl: float = option(0.0, "Weight of the KL divergence from the starting model.", at_least=0)
     entropy: float = option(0.0, "Weight of the entropy bonus.", at_least=0)
+    entropy_advantage: float = option(0.0, "AEPO: scale advantages by 1 + this times entropy's z-score.", at_least=0)
     importance_cap: float | None = option(
         2.0, "Weigh each token by trainer / sampler probability, up to this cap. null: no correction.", at_least=1
     )
     max_logprob_gap: float | None = option(
         None, "A larger logprob_gap stops the run. null: 0.001 in float32, 0.1 in bfloat16.", above=0, resumable=True
     )
+
+    def __post_init__(self) -> None:
+        if self.fixed_length and self.average != "token":
+            raise UserError("loss.fixed_length belongs to loss.average=token. Change one of the two.")
 
 
 @dataclass
@@ -116,7 +186,7 @@ class SftBatchConfig:
 @dataclass
 class RlBatchConfig:
     problems: int = option(8, "Problems in a step, over all ranks.", at_least=1)
-    samples: int = option(8, "Rollouts of each problem: the group size.", at_least=2)
+    samples: int = option(8, "Rollouts of each problem: the group size.", at_least=1)
     updates: int = option(1, "Mini-batches in a step, each with its own optimiser update.", at_least=1)
     stored_groups: int = option(8, "Groups of each step kept in OUT/trajectories/.", at_least=0, resumable=True)
 
@@ -179,6 +249,7 @@ class JobConfig:
         resumable=True,
     )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
 
     def __post_init__(self) -> None:
         if self.check == "preflight" and not isinstance(self, RlConfig):
@@ -211,7 +282,10 @@ class RlConfig(RolloutJobConfig):
     epochs: int = option(1, "Passes over the data, where `steps` is null.", at_least=1, resumable=True)
     batch: RlBatchConfig = field(default_factory=RlBatchConfig)
     collect: CollectConfig = field(default_factory=CollectConfig)
+    branching: BranchingConfig = field(default_factory=BranchingConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -228,6 +302,10 @@ class RlConfig(RolloutJobConfig):
             raise UserError("rollout.temperature must be at least 0.01 in training, so that a group's samples differ.")
         if (self.reward.overlong_buffer or 0) > max(self.rollout.max_response_tokens, 0):
             raise UserError("reward.overlong_buffer exceeds rollout.max_response_tokens. Lower it, or set it to null.")
+        if self.batch.samples == 1 and (self.advantage.estimator != "gae" or self.collect.max_refills):
+            raise UserError("batch.samples must be at least 2, except with advantage.estimator=gae and no refills.")
+        if self.advantage.estimator == "gae" and self.branching.attribution == "hard":
+            raise UserError("branching.attribution=hard shares out a group's advantages, and gae has none. Set soft.")
         if self.collect.spare_groups > self.batch.problems:
             raise UserError(
                 "collect.spare_groups exceeds batch.problems, so the next step could not take all. Lower it."

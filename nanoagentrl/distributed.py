@@ -72,6 +72,14 @@ def add_up(values: dict[str, float]) -> dict[str, float]:
     return {key: sum(part.get(key, 0.0) for part in parts) for key in {key: 0 for part in parts for key in part}}
 
 
+def mean_and_deviation(tensors: list[torch.Tensor]) -> tuple[float, float]:
+    """Of all elements on all ranks. The deviation is the sample's, and 0 for a single element."""
+    count = sum(gather([tensor.numel() for tensor in tensors]))
+    mean = sum(gather([tensor.sum().item() for tensor in tensors])) / max(1, count)
+    squares = sum(gather([(tensor - mean).square().sum().item() for tensor in tensors]))
+    return mean, (squares / max(1, count - 1)) ** 0.5
+
+
 def my_share(items: list[_Item]) -> list[_Item]:
     return items[RANK::RANKS]
 

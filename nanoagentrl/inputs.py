@@ -10,6 +10,7 @@ from nanoagentrl.config import RolloutConfig, SftConfig, sources
 from nanoagentrl.console import notice, say
 from nanoagentrl.data import Conversation, Problem, load_conversations
 from nanoagentrl.errors import UserError
+from nanoagentrl.inline import spelling_of, split_transcript
 from nanoagentrl.models import ModelSpec
 from nanoagentrl.protocol import ChatProtocol
 from nanoagentrl.trajectory import Trajectory
@@ -43,9 +44,9 @@ def fitting_problems(problems: list[Problem], protocol: ChatProtocol, limit: int
 def sft_examples(config: SftConfig, spec: ModelSpec) -> tuple[list[Trajectory], list[Trajectory]]:
     """The conversations to train on, and those to validate on."""
     limit = min(config.batch.max_tokens, spec.context)
-    examples = _encode(load_conversations(sources(config.data), config.limit), spec.protocol, limit)
+    examples = _encode(_conversations(config, sources(config.data)), spec.protocol, limit)
     if config.validation.data is not None:
-        held_out = load_conversations(sources(config.validation.data, "validation.data"), config.limit)
+        held_out = _conversations(config, sources(config.validation.data, "validation.data"))
         return examples, _encode(held_out, spec.protocol, limit)
     # Whole prompts are held out, since a teacher's data often has several trajectories for each.
     prompts = [tuple(example.ids[: example.prompt_tokens]) for example in examples]
@@ -74,6 +75,19 @@ def show_mask(trajectory: Trajectory, protocol: ChatProtocol) -> None:
     spans = groupby(zip(trajectory.ids, trajectory.mask, strict=True), lambda pair: pair[1])
     texts = [(trained, protocol.decode([token for token, _ in span])) for trained, span in spans]
     say("".join(f"⟦{text}⟧" if trained else text for trained, text in texts))
+
+
+def _conversations(config: SftConfig, names: list[str]) -> list[Conversation]:
+    """A transcript in inline tags is taken apart, so that its results are masked and any protocol can spell it."""
+    conversations, protocol = load_conversations(names, config.limit), config.tools.protocol
+    found = [spelling_of(conversation.messages) for conversation in conversations]
+    counts = Counter(filter(None, found))
+    for conversation, name in zip(conversations, found, strict=True):
+        if name := name or next(iter(counts), None):  # one without a call still has the instructions for the tags
+            conversation.messages = split_transcript(conversation.messages, name, keep_instructions=name == protocol)
+    for name, count in counts.items():
+        notice(f"{count} conversations have calls in {name}'s inline tags. They are spelled as {protocol} here.")
+    return conversations
 
 
 def _encode(conversations: list[Conversation], protocol: ChatProtocol, limit: int) -> list[Trajectory]:

@@ -13,7 +13,7 @@ def token_losses(
     logprobs: Tensor,
     old: Tensor,
     sampler: Tensor,
-    advantages: Tensor,  # [trajectories, 1]
+    advantages: Tensor,  # or [trajectories, 1]
     mask: Tensor,
     config: LossConfig,
     reference: Tensor | None = None,
@@ -21,7 +21,10 @@ def token_losses(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of each token, and what is worth logging about each."""
     ratio = _sequence_ratio(logprobs, old, mask) if config.ratio == "sequence" else _ratio(logprobs, old)
-    losses, logged = clipped_surrogate(ratio, advantages, config)
+    if config.objective == "cispo":
+        losses, logged = clipped_weight(ratio, logprobs, advantages, config)
+    else:
+        losses, logged = clipped_surrogate(ratio, advantages, config)
     if config.importance_cap is not None:
         # The tokens came from the sampler, whose rounding makes it a slightly different policy from `old`.
         losses = losses * _ratio(old, sampler).clamp(max=config.importance_cap)
@@ -34,15 +37,28 @@ def token_losses(
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's loss with separate lower and upper clips, and which tokens each clip took the gradient from."""
+    """PPO's loss with separate lower and upper clips, and the tokens that each clip acts on."""
     low, high = 1 - config.clip_low, 1 + config.clip_high
-    losses = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(low, high))
+    bounded = ratio.clamp(low, high)
+    if config.objective == "entropy_balanced":
+        # AEPO: the same value, but a good token beyond the upper clip keeps a gradient, of the clip's size.
+        bounded = torch.where(ratio > high, high * ratio / ratio.detach(), bounded)
+    losses = torch.maximum(-advantages * ratio, -advantages * bounded)
     clipped = {"clip_low": (advantages < 0) & (ratio < low), "clip_high": (advantages > 0) & (ratio > high)}
     if config.dual_clip is not None:
         # The clips above leave one case unbounded: a bad token that has become much likelier.
         clipped["clip_dual"] = (advantages < 0) & (ratio > config.dual_clip)
         losses = torch.where(clipped["clip_dual"], -advantages * config.dual_clip, losses)
     return losses, clipped
+
+
+def clipped_weight(
+    ratio: Tensor, logprobs: Tensor, advantages: Tensor, config: LossConfig
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """CISPO: the clipped ratio only weighs the policy gradient, so no token loses its own."""
+    low, high = 1 - config.clip_low, 1 + config.clip_high
+    losses = -ratio.detach().clamp(low, high) * advantages * logprobs
+    return losses, {"clip_low": ratio < low, "clip_high": ratio > high}
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:

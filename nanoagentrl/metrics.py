@@ -23,6 +23,7 @@ _ON_SCREEN = {
     "tool_success": ".2f",
     "entropy": ".3f",
     "loss": ".4f",
+    "value_loss": ".3f",
     "grad_norm": ".2f",
     "logprob_gap": ".0e",
     "seconds": ".1f",
@@ -66,7 +67,9 @@ def rollout_metrics(trajectories: list[Trajectory]) -> Row:
         "turns": len(turns) / len(trajectories),
         "tokens_per_turn": fmean(turns),
         "response_tokens": total("response_tokens") / len(trajectories),
-        "generated_tokens": sum(turns),
+        "generated_tokens": sum(sum(t.turns[t.inherited_turns :]) for t in trajectories),
+        "total_tool_calls": total("tool_calls") - total("inherited_calls"),
+        "branches": fmean(t.parent is not None for t in trajectories),
         "dropped_tokens": sum(turns) - total("trained_tokens"),
         "stale_tokens": total("stale_tokens"),
         "truncated": fmean(t.stop_reason in truncated for t in trajectories),
@@ -93,7 +96,17 @@ def log_step(out: Path, step: int, steps: int, values: Row) -> None:
 def store_groups(out: Path, step: int, groups: list[list[Trajectory]]) -> None:
     if distributed.RANK != 0 or not groups:
         return
-    extras = ("reward", "advantage", "prompt_tokens", "stale_tokens", "ids", "mask", "logprobs")
+    extras = (
+        "reward",
+        "advantage",
+        "prompt_tokens",
+        "stale_tokens",
+        "parent",
+        "inherited_turns",
+        "ids",
+        "mask",
+        "logprobs",
+    )
     rows = [
         t.row() | {"step": step, "group": number} | {name: getattr(t, name) for name in extras}
         for number, group in enumerate(groups)

@@ -11,6 +11,7 @@ from transformers.utils import logging
 
 from nanoagentrl import distributed
 from nanoagentrl.errors import UserError
+from nanoagentrl.inline import InlineProtocol
 from nanoagentrl.protocol import ChatProtocol, Schemas
 
 
@@ -26,7 +27,7 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
-def read_model(name: str, tools: Schemas, precision: str = "auto") -> ModelSpec:
+def read_model(name: str, tools: Schemas, precision: str = "auto", protocol: str = "chat") -> ModelSpec:
     logging.disable_progress_bar()
     path = Path(name)
     if (path / "model" / "config.json").is_file() and not (path / "config.json").is_file():
@@ -44,8 +45,10 @@ def read_model(name: str, tools: Schemas, precision: str = "auto") -> ModelSpec:
     if precision == "auto":
         on_gpu = distributed.device().type == "cuda"
         precision = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    protocol = ChatProtocol(tokenizer, tools, [eos] if isinstance(eos, int) else eos or [])
-    return ModelSpec(name, config, protocol, getattr(torch, precision))
+    ends, dtype = [eos] if isinstance(eos, int) else eos or [], getattr(torch, precision)
+    if protocol == "chat":
+        return ModelSpec(name, config, ChatProtocol(tokenizer, tools, ends), dtype)
+    return ModelSpec(name, config, InlineProtocol(protocol, tokenizer, tools, ends), dtype)
 
 
 def load_weights(spec: ModelSpec, dtype: torch.dtype | str, attention: str | None) -> Any:

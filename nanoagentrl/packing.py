@@ -17,14 +17,17 @@ from torch import Tensor
 
 from nanoagentrl.trajectory import Trajectory
 
+_BLOCK_TOKENS = 256  # short neighbours attend in one call, up to this many tokens
+
 
 @dataclass
 class Tree:
-    """What attention needs to know of a pack. One entry for each trajectory that added tokens."""
+    """What attention needs to know of a pack. One entry for each long trajectory, or block of short ones."""
 
     added: list[int]
     path_lengths: list[int]
-    paths: Tensor  # all paths, end to end
+    paths: Tensor  # all paths, end to end. A block's is the union of its trajectories'.
+    visible: list[Tensor | None]  # [added, path length] for a block. A long trajectory is simply causal.
 
 
 @dataclass
@@ -114,14 +117,27 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         trajectories=trajectories,
         ids=integers(ids),
         positions=integers(positions),
-        tree=Tree(
-            added=[added for added, _ in segments],
-            path_lengths=[len(path) for _, path in segments],
-            paths=integers([place for _, path in segments for place in path]),
-        ),
+        tree=_tree(segments, device),
         sources=integers([source for source, _ in predictions]),
         targets=integers([target for _, target in predictions]),
         mask=mask,
         sampler_logprobs=mask.float().masked_scatter(mask, torch.tensor(logprobs, device=device)),
         predictions=mask.long().masked_scatter(mask, integers(slots)),
     )
+
+
+def _tree(segments: list[tuple[int, list[int]]], device: torch.device) -> Tree:
+    blocks: list[list[tuple[int, Tensor]]] = []
+    for added, path in segments:
+        if not blocks or sum(count for count, _ in blocks[-1]) + added > _BLOCK_TOKENS:
+            blocks.append([])
+        blocks[-1].append((added, torch.tensor(path)))
+    sizes = [sum(added for added, _ in block) for block in blocks]
+    unions = [torch.cat([path for _, path in block]).unique() for block in blocks]
+    visible = [
+        torch.cat([torch.isin(union, path) & (union <= path[-added:, None]) for added, path in block]).to(device)
+        if size <= _BLOCK_TOKENS
+        else None
+        for block, size, union in zip(blocks, sizes, unions, strict=True)
+    ]
+    return Tree(sizes, [len(union) for union in unions], torch.cat(unions).to(device), visible)

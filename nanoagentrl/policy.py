@@ -44,7 +44,7 @@ class Policy:
             self._adapter = get_peft_model(self.model, lora)
         if config.gradient_checkpointing and not frozen:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.scorer = Scorer(self.model)
+        self.scorer = self._make_scorer()
         self._place()
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
@@ -118,6 +118,9 @@ class Policy:
         if adapter:
             with replacing_folder(out / "adapter") as folder:
                 self._adapter.save_pretrained(folder, state_dict=adapter, save_embedding_layers=False)
+
+    def _make_scorer(self) -> Scorer:
+        return Scorer(self.model)
 
     def _place(self) -> None:
         """Casts and shards layer by layer, so that no rank ever holds the whole model in float32."""

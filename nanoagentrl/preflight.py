@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor
 from nanoagentrl import checkpoint, distributed
 from nanoagentrl.audit import Audit
 from nanoagentrl.collect import Backlog, collect
-from nanoagentrl.colocation import engine_awake
+from nanoagentrl.colocation import Learners, engine_awake
 from nanoagentrl.config import CollectConfig, RlConfig
 from nanoagentrl.console import say
+from nanoagentrl.critic import Critic
 from nanoagentrl.data import Problem
 from nanoagentrl.errors import UserError
 from nanoagentrl.metrics import Meter
-from nanoagentrl.optimizer import Optimizer
 from nanoagentrl.policy import Policy
 from nanoagentrl.rollout import Agent
 from nanoagentrl.trajectory import Trajectory
@@ -30,19 +30,19 @@ def preflight(
     config: RlConfig,
     problems: list[Problem],
     agent: Agent,
-    policy: Policy,
+    learners: Learners,
     reference: Policy | None,
-    optimizer: Optimizer,
+    critic: Critic | None,
 ) -> None:
     """Tries saving in a temporary folder inside `out`, and leaves nothing there."""
     out = Path(config.out or "runs")
     out.mkdir(parents=True, exist_ok=True)
-    meter = Meter()
+    meter, (policy, optimizer) = Meter(), learners[0]
     short = replace(config.rollout, max_response_tokens=min(_RESPONSE_TOKENS, config.rollout.max_response_tokens))
     few = replace(config, batch=replace(config.batch, problems=distributed.RANKS, updates=1), collect=CollectConfig())
 
     def generate_and_compare(when: str) -> None:
-        with engine_awake(agent.engine, policy, optimizer, meter, "generate"):
+        with engine_awake(agent.engine, learners, meter, "generate"):
             groups, _, _ = collect(replace(agent, config=short), problems, few, 0, Backlog())
         audit = Audit()
         audit.add_sample(policy, [trajectory for group in groups for trajectory in group], when)
@@ -52,6 +52,8 @@ def preflight(
     longest = _longest_batch(config, policy.spec.config.vocab_size)
     loss = replace(config.loss, max_logprob_gap=math.inf)  # no sampler made those tokens
     with meter.phase("score"):
+        if critic:
+            critic.step([longest], reference, 1, 1)
         mini_batches, audit = score(policy, reference, [longest], loss)
     with meter.phase("update"):
         norm = update(policy, optimizer, mini_batches, audit, loss, config.optimizer.lr)["grad_norm"]
@@ -62,14 +64,14 @@ def preflight(
     with tempfile.TemporaryDirectory(dir=out, prefix="preflight_") as own:
         scratch = Path(distributed.gather([own])[0])
         with meter.phase("save"):
-            checkpoint.save(scratch, 1, optimizer.state(), keep=1)
+            checkpoint.save(scratch, 1, learners, keep=1)
             policy.save(scratch)
-        saved = _checksum(optimizer)
-        for state in optimizer.state().values():
+        saved = _checksum(learners)
+        for state in checkpoint.tensors(learners).values():
             state["weight"].zero_()
         with meter.phase("reload"):
-            checkpoint.restore(scratch, optimizer.state())
-        if any(distributed.gather([_checksum(optimizer) != saved])):
+            checkpoint.restore(scratch, learners)
+        if any(distributed.gather([_checksum(learners) != saved])):
             raise UserError(f"A checkpoint in {out} did not read back as it was written. Try `out` on another disk.")
     generate_and_compare("after the update and a reload")
 
@@ -88,14 +90,14 @@ def _longest_batch(config: RlConfig, vocabulary: int) -> list[Trajectory]:
     prompt_ids = draw.choices(range(vocabulary), k=prompt)
     batch = []
     for number in range(2 * per_pass * distributed.RANKS):
-        trajectory = Trajectory(advantage=(-1.0) ** number)
+        trajectory = Trajectory(reward=(-1.0) ** number, advantage=(-1.0) ** number)
         trajectory.append(prompt_ids)
         trajectory.append(draw.choices(range(vocabulary), k=response), [-math.log(vocabulary)] * response)
         batch.append(trajectory)
     return batch
 
 
-def _checksum(optimizer: Optimizer) -> list[float]:
+def _checksum(learners: Learners) -> list[float]:
     """Of this rank's shards."""
-    tensors = [tensor for state in optimizer.state().values() for tensor in state.values()]
+    tensors = [tensor for state in checkpoint.tensors(learners).values() for tensor in state.values()]
     return [(tensor.to_local() if isinstance(tensor, DTensor) else tensor).sum().item() for tensor in tensors]

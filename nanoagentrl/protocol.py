@@ -37,7 +37,7 @@ class Call:
 class ChatProtocol:
     """Qwen/Hermes tool calls, through the tokenizer's chat template. A template that lacks them is replaced."""
 
-    def __init__(self, tokenizer: Any, tools: Schemas, eos_ids: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, tools: Schemas, eos_ids: Iterable[int] = (), tags: Iterable[str] = ()) -> None:
         self.tokenizer, self.tools = tokenizer, tools
         if not self._template_is_usable():
             notice("The model's chat template cannot spell Hermes tool calls. Using a ChatML template that can.")
@@ -49,7 +49,7 @@ class ChatProtocol:
         # A base model's own end token differs from the template's, and it may write either.
         self.stop_ids: list[int] = sorted({self._end_id, tokenizer.eos_token_id, *eos_ids} - {None})
         controls = [text for text in tokenizer.get_added_vocab() if len(text.strip()) > 1]
-        self._controls = re.compile("|".join(map(re.escape, controls + _TAGS)))
+        self._controls = re.compile("|".join(map(re.escape, [*controls, *_TAGS, *tags])))
 
     def prompt(self, messages: list[Message], tools: Schemas | None = None) -> list[int]:
         """The opening messages, up to where the model starts to write."""
@@ -59,6 +59,10 @@ class ChatProtocol:
         """Quicker than `prompt` for a whole data set: no text has more tokens than bytes, so most need no encoding."""
         text = self._render(messages, self.tools)
         return len(text.encode(errors="replace")) < limit or len(self._encode(text)) <= limit
+
+    def stops_after(self, ids: list[int]) -> bool:
+        """Whether a turn ends here without a stop token. Only inline tags do that."""
+        return False
 
     def parse(self, ids: list[int]) -> tuple[Message, list[Call]]:
         """One sampled turn as a message, and the calls in it. A call that cannot be read stays in the content."""

@@ -77,6 +77,7 @@ async def take_turn(agent: Agent, attempt: Attempt, episode: Episode, priority: 
         top_k=config.top_k,
         seed=_seed(attempt.seed, attempt.sample, len(trajectory.turns), len(episode.turn.ids)),
         priority=priority,
+        stop_when=protocol.stops_after,
         top_logprobs=top_logprobs,
     )
     turn = await agent.engine.generate(request, episode.turn)

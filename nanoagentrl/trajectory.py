@@ -35,6 +35,7 @@ class Trajectory:
     tool_calls: int = 0  # calls that were answered, if only with an error
     tool_successes: int = 0
     malformed_calls: int = 0  # those among them that no tool ran
+    runs_by_tool: dict[str, int] = field(default_factory=dict)  # the others
     requested_tokens: int = 0  # context sent to the engine, over all turns
     cached_tokens: int = 0  # the part of it that the engine did not have to compute
 
@@ -44,6 +45,12 @@ class Trajectory:
     grade: Grade = field(default_factory=lambda: Grade(answer=None, correct=False, score=-1.0))
     reward: float = 0.0
     advantage: float = 0.0
+    token_advantages: list[float] | None = None  # for each trained token, where a method gives them different ones
+
+    # A branch begins as a copy of another sample's first turns, and counts them as its own.
+    parent: int | None = None
+    inherited_turns: int = 0
+    inherited_calls: int = 0
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> "Trajectory":

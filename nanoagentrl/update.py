@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nanoagentrl import distributed
+from nanoagentrl.advantage import entropy_aware
 from nanoagentrl.audit import Audit
 from nanoagentrl.config import LossConfig
 from nanoagentrl.console import progress
@@ -19,12 +20,13 @@ from nanoagentrl.packing import Pack
 from nanoagentrl.policy import Policy
 from nanoagentrl.trajectory import Trajectory
 
-_ALWAYS_LOGGED = ("loss", "clip_low", "clip_high", "trained_tokens", "packed_tokens")
+_ALWAYS_LOGGED = ("loss", "clip_low", "clip_high", "trained_tokens", "packed_tokens", "predictions")
 
 
 @dataclass
 class MicroBatch:
     pack: Pack
+    advantages: Tensor
     reference: Tensor | None
     old: Tensor | None = None  # logprobs before the step's first update. That update's own pass gives them for free.
 
@@ -49,19 +51,27 @@ def score(
 ) -> tuple[list[MiniBatch], Audit]:
     """A mini-batch for each split. The `untrained` trajectories only count towards entropy and logprob_gap."""
     mini_batches: list[MiniBatch] = []
-    audit, left_out = Audit(), list(untrained)
+    audit, left_out, entropies = Audit(), list(untrained), []
     for trajectories in splits:
         # One that has no gradient needs no pass, but still counts in the denominators.
         left_out += [t for t in trajectories if not _has_gradient(t, config)]
         packs = policy.pack([t for t in trajectories if _has_gradient(t, config)])
-        micro_batches = [MicroBatch(pack, reference.starting_logprobs(pack) if reference else None) for pack in packs]
-        if mini_batches:
+        micro_batches = [
+            MicroBatch(pack, _advantages(pack), reference.starting_logprobs(pack) if reference and config.kl else None)
+            for pack in packs
+        ]
+        if mini_batches or config.entropy_advantage:
             for micro_batch in micro_batches:
                 micro_batch.old, entropy = policy.logprobs(micro_batch.pack, entropy=True)
                 audit.add(micro_batch.pack, micro_batch.old, entropy)
-        lengths = [trajectory.trained_tokens for trajectory in trajectories]
-        mini_batches.append(MiniBatch(micro_batches, sum(lengths), sum(length > 0 for length in lengths)))
+                entropies.append((micro_batch, entropy))
+        lengths = [length for trajectory in trajectories if (length := trajectory.trained_tokens)]
+        mini_batches.append(MiniBatch(micro_batches, sum(lengths), len(lengths)))
     audit.add_sample(policy, left_out, seed)
+    if config.entropy_advantage:
+        usual = distributed.mean_and_deviation([entropy[micro_batch.pack.mask] for micro_batch, entropy in entropies])
+        for micro_batch, entropy in entropies:
+            micro_batch.advantages = entropy_aware(micro_batch.advantages, entropy, *usual, config.entropy_advantage)
     return mini_batches, audit
 
 
@@ -73,6 +83,7 @@ def update(
     norms, all_tokens = [], max(1, sum(mini_batch.tokens for mini_batch in mini_batches))
     with progress("update", sum(len(mini_batch.micro_batches) for mini_batch in mini_batches)) as bar:
         for mini_batch in mini_batches:
+            tokens = config.fixed_length * mini_batch.trajectories if config.fixed_length else mini_batch.tokens
             for micro_batch in mini_batch.micro_batches:
                 pack, old = micro_batch.pack, micro_batch.old
                 logprobs, entropy = policy.logprobs(pack, entropy=old is None or config.entropy > 0)
@@ -80,17 +91,24 @@ def update(
                     old = logprobs.detach()
                     audit.add(pack, old, entropy)
                 entropy = entropy if config.entropy else entropy.detach()
-                advantages = torch.tensor([t.advantage for t in pack.trajectories], device=policy.device)[:, None]
                 losses, logged = token_losses(
-                    logprobs, old, pack.sampler_logprobs, advantages, pack.mask, config, micro_batch.reference, entropy
+                    logprobs,
+                    old,
+                    pack.sampler_logprobs,
+                    micro_batch.advantages,
+                    pack.mask,
+                    config,
+                    micro_batch.reference,
+                    entropy,
                 )
-                weights = token_weights(pack.mask, config.average, mini_batch.tokens, mini_batch.trajectories)
+                weights = token_weights(pack.mask, config.average, tokens, mini_batch.trajectories)
                 loss = (losses * weights).sum()
                 policy.backward(loss)
 
                 sums["loss"] += loss.item() / len(mini_batches)
                 sums["trained_tokens"] += pack.mask.sum().item()
                 sums["packed_tokens"] += len(pack.ids) if pack.trajectories else 0
+                sums["predictions"] += len(pack.sources)
                 for key, values in logged.items():
                     sums[key] += (values * pack.mask).sum().item() / all_tokens
                 bar.update()
@@ -102,4 +120,12 @@ def update(
 
 
 def _has_gradient(trajectory: Trajectory, config: LossConfig) -> bool:
-    return bool(trajectory.advantage or config.kl or config.entropy)
+    """Or is needed anyway: entropy-aware advantages are measured against all tokens."""
+    return any(
+        [*(trajectory.token_advantages or [trajectory.advantage]), config.kl, config.entropy, config.entropy_advantage]
+    )
+
+
+def _advantages(pack: Pack) -> Tensor:
+    values = [value for t in pack.trajectories for value in t.token_advantages or [t.advantage] * t.trained_tokens]
+    return pack.mask.float().masked_scatter(pack.mask, torch.tensor(values, device=pack.mask.device).float())

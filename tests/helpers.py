@@ -160,6 +160,9 @@ class ScriptedEngine(Engine):
         self.requests.append(request)
         self._pending[key] = request
 
+    def top_logprobs(self, request):
+        return []
+
     def remove(self, key):
         del self._pending[key]
 
@@ -168,7 +171,7 @@ class ScriptedEngine(Engine):
         for key, rest in self._pending.items():
             rest = rest if isinstance(rest, list) else self.script(rest)[: rest.max_tokens]
             ids, self._pending[key] = rest[: self.chunk], rest[self.chunk :]
-            new[key] = Completion(ids, [-0.5] * len(ids))
+            new[key] = Completion(ids, [-0.5] * len(ids), [self.top_logprobs(self.requests[key])] * len(ids))
         return new
 
     def load_weights(self, weights): ...

@@ -40,7 +40,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     [
         ("loss.clip_hihg=0.3", "Did you mean loss.clip_high?"),
         ("rolout.temperature=1", "Did you mean rollout.temperature?"),
-        ("lr=1e-5", "Did you mean optimizer.lr?"),
+        ("lr=1e-5", "Did you mean critic.lr or optimizer.lr?"),
         ("Model=x", "Did you mean model?"),
         ("loss=3", "loss.clip_high"),
         ("steps=many", "bad value for steps"),
@@ -49,6 +49,8 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("optimizer.lr=.nan", "finite"),
         ("engine=sglang", "auto, torch, vllm"),
         ("batch.samples=1", "at least 2"),
+        ("collect.spare_groups=9", "batch.problems"),
+        ("tools.max_calls.search=-1", "negative"),
         ("batch.updates=9", "batch.problems"),
         ("rollout.temperature=0", "at least 0.01"),
         ("reward.overlong_buffer=5000", "rollout.max_response_tokens"),

@@ -1,6 +1,7 @@
 """Rewards, advantages, losses and schedules against values worked out on paper."""
 
 import math
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
@@ -54,6 +55,20 @@ def test_advantages_use_the_sample_deviation_of_each_group():
     assert advantages.flatten().tolist() == approx([1.5, -0.5, -0.5, -0.5, -root, -root, root, root], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("estimator", "expected"),
+    [
+        ("dr_grpo", [2, -1, -1, -1, -1, 2]),
+        ("rloo", [3 - 0, 0 - 1.5, 0 - 1.5, 2 - 3.5, 2 - 3.5, 5 - 2]),
+        ("lite_ppo", [value / math.sqrt(18 / 5) for value in (2, -1, -1, -1, -1, 2)]),
+    ],
+)
+def test_the_other_estimators(estimator, expected):
+    assert group_advantages(torch.tensor([[3.0, 0, 0], [2, 2, 5]]), estimator).flatten().tolist() == approx(
+        expected, 1e-5
+    )
+
+
 @pytest.mark.parametrize("size", [3, 7, 16])
 @pytest.mark.parametrize("value", [0.1, -0.7, -0.9])
 def test_trap_17_tied_groups_get_exact_zeros(value, size):
@@ -88,6 +103,35 @@ def test_every_region_of_the_clipped_loss(advantage, ratio, loss, gradient, clip
     losses, gradients, logged = losses_and_gradients([ratio], advantage, LossConfig())
     assert (losses[0], gradients[0]) == approx((loss, gradient), abs=1e-5)
     assert [key for key, (flag,) in logged.items() if flag] == ([clip] if clip else [])
+
+
+@pytest.mark.parametrize(
+    ("advantage", "ratio", "factor"),
+    [
+        (2.0, 0.5, 0.5),
+        (2.0, 1.1, 1.1),
+        (2.0, 1.5, 1.2),
+        (-2.0, 0.5, 0),
+        (-2.0, 0.9, 0.9),
+        (-2.0, 2.0, 2.0),
+        (-2.0, 4.0, 0),
+    ],
+)
+def test_aepo_has_ppos_value_and_its_own_gradient_in_every_region(advantage, ratio, factor):
+    ppo = LossConfig(clip_high=0.2, dual_clip=3.0)
+    losses, gradients, _ = losses_and_gradients([ratio], advantage, replace(ppo, objective="entropy_balanced"))
+    assert losses == approx(losses_and_gradients([ratio], advantage, ppo)[0])
+    assert gradients == approx([-factor * advantage])
+
+
+@pytest.mark.parametrize("advantage", [2.0, -2.0])
+def test_cispo_clips_the_weight_and_keeps_every_gradient(advantage):
+    ratios, weights = [0.01, 1.1, 30.0], [0.01, 1.1, 1.2]
+    losses, gradients, _ = losses_and_gradients(ratios, advantage, LossConfig("cispo", clip_low=1, clip_high=0.2))
+    assert gradients == approx([-weight * advantage for weight in weights], rel=1e-5)
+    assert losses == approx(
+        [-w * advantage * (math.log(r) - 2) for w, r in zip(weights, ratios, strict=True)], rel=1e-5
+    )
 
 
 def test_gspo_clips_a_whole_sequence_by_its_geometric_mean():

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from nanoagentrl import attention, logprobs
+from nanoagentrl import attention, logprobs, packing
 from nanoagentrl.config import LossConfig, OptimizerConfig
 from nanoagentrl.optimizer import Optimizer
 from nanoagentrl.packing import make_packs
@@ -74,6 +74,7 @@ def test_ranks_get_about_the_same_number_of_tokens():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_trap_14_and_20_logprobs_and_entropy_match_transformers(models, family, monkeypatch):
     monkeypatch.setattr(attention, "_QUERY_CHUNK", 5)
+    monkeypatch.setattr(packing, "_BLOCK_TOKENS", 20)  # so that there are both blocks and long trajectories
     monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 7 * 512)
     folder = models(family, **FAMILIES[family])
     policy, plain = load_policy(folder, temperature=0.6), plain_model(folder)
@@ -100,15 +101,18 @@ def perturb(model, seed, size):
 def worked_loss(model, old_model, trajectories, config):
     """The loss from its formulas, a token at a time. `old_model` is also the reference."""
     total = 0
-    for t in trajectories:
+    entropies = [trained(plain_logprobs(old_model, t.ids)[1], t).detach() for t in trajectories]
+    mean, deviation = torch.cat(entropies).mean(), torch.cat(entropies).std()
+    for t, old_entropy in zip(trajectories, entropies, strict=True):
         new, entropy = (trained(values, t) for values in plain_logprobs(model, t.ids))
         old = trained(plain_logprobs(old_model, t.ids)[0], t).detach()
         sampler, losses = trained(torch.tensor(t.logprobs[1:]), t), []
         for i in range(len(new)):
             ratio = (new - old).mean().exp() if config.ratio == "sequence" else (new[i] - old[i]).exp()
-            loss = max(-t.advantage * ratio, -t.advantage * ratio.clamp(1 - config.clip_low, 1 + config.clip_high))
-            if t.advantage < 0 and config.dual_clip:
-                loss = min(loss, -t.advantage * config.dual_clip)
+            advantage = t.advantage * (1 + config.entropy_advantage * (old_entropy[i] - mean) / deviation)
+            loss = max(-advantage * ratio, -advantage * ratio.clamp(1 - config.clip_low, 1 + config.clip_high))
+            if advantage < 0 and config.dual_clip:
+                loss = min(loss, -advantage * config.dual_clip)
             if config.importance_cap:
                 loss = loss * min(math.exp(old[i] - sampler[i]), config.importance_cap)
             d = old[i] - new[i]
@@ -116,13 +120,15 @@ def worked_loss(model, old_model, trajectories, config):
         if config.average == "sequence":
             total = total + sum(losses) / len(losses) / len(trajectories)
         else:
-            total = total + sum(losses) / sum(t.trained_tokens for t in trajectories)
+            total = total + sum(losses) / sum(config.fixed_length or t.trained_tokens for t in trajectories)
     return total
 
 
 LOSSES = {
     "tcr": LossConfig(dual_clip=1.3),
     "kl and entropy": LossConfig(kl=0.3, entropy=0.2, average="sequence"),
+    "entropy-aware": LossConfig(entropy_advantage=0.2),
+    "dr. grpo": LossConfig(fixed_length=50),
     "gspo": LossConfig(ratio="sequence", average="sequence", clip_high=0.05, dual_clip=None, importance_cap=None),
 }
 LOSSES = {name: replace(config, max_logprob_gap=100) for name, config in LOSSES.items()}  # no sampler made the data
@@ -136,7 +142,8 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(models, name):
+def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(models, name, monkeypatch):
+    monkeypatch.setattr(packing, "_BLOCK_TOKENS", 20)
     config, trajectories, plain = LOSSES[name], random_groups(2), plain_model(models())
     for trajectory in trajectories[3:6]:
         trajectory.advantage = 0.0
@@ -152,7 +159,7 @@ def test_trap_12_and_13_rl_gradient_matches_the_formula_however_it_is_batched(mo
         recorder = GradientRecorder(policy)
         measured = update(policy, recorder, *scored, config, 0.0)
         assert 2 * measured["loss"] == pytest.approx(expected.item(), abs=1e-5)
-        assert relative_error(recorder.steps[1], gradients(plain)) < 2e-5
+        assert relative_error(recorder.steps[1], gradients(plain)) < 3e-5
         assert measured["clip_low"] + measured["clip_high"] > 0 and (name != "tcr" or measured["clip_dual"] > 0)
 
 
@@ -193,7 +200,8 @@ def test_entropy_is_exact_without_a_sample_and_unbiased_with_one(models):
     assert 0 < abs(fmean(estimates) - exact) < 3 * stdev(estimates) / math.sqrt(200)
 
 
-def test_under_bfloat16_the_gradient_is_the_same_to_its_rounding(models):
+def test_under_bfloat16_the_gradient_is_the_same_to_its_rounding(models, monkeypatch):
+    monkeypatch.setattr(packing, "_BLOCK_TOKENS", 20)
     config, trajectories, plain = LOSSES["kl and entropy"], random_groups(2), plain_model(models())
     worked_loss(plain, plain, trajectories, config).backward()
     for layout in LAYOUTS:

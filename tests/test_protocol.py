@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from nanoagentrl.config import RolloutConfig, ToolsConfig
 from nanoagentrl.data import Problem
 from nanoagentrl.protocol import ChatProtocol
-from nanoagentrl.rollout import Agent, Attempt, rollout
+from nanoagentrl.rollout import Agent, Attempt, Episode, rollout
 from nanoagentrl.sandbox import Sandbox, SandboxConfig
 from nanoagentrl.tools import Toolbox
 
@@ -37,7 +37,8 @@ def play(protocol, sandbox, turns):
     agent = Agent(
         ScriptedEngine(lambda _: next(script)), protocol, Toolbox(ToolsConfig(), sandbox), None, RolloutConfig()
     )
-    return asyncio.run(rollout(agent, Attempt(Problem("t", 0, "math", "t", QUESTION, "42"), 0, "")))
+    attempt = Attempt(Problem("t", 0, "math", "t", QUESTION, "42"), 0, "")
+    return asyncio.run(rollout(agent, attempt, Episode(graded=True), 0, asyncio.Semaphore()))
 
 
 @pytest.mark.parametrize("vocabulary", ["tiny", "real"])

@@ -270,7 +270,8 @@ def test_check_data_shows_the_mask_and_loads_no_weights(rl, sft, monkeypatch, ca
 def test_every_recipe_dry_runs(models, tmp_path, monkeypatch, recipe):
     monkeypatch.chdir(tmp_path)
     files = [f"{ROOT}/configs/rl/{recipe}", f"{ROOT}/configs/tiny.yaml"]
-    train_rl.main(parse(RlConfig, [*files, f"model={models()}", "engine=torch"]))
+    search = [f"search.corpus={ROOT}/configs/tiny_corpus.jsonl", f"search.cache={tmp_path}/cache"]
+    train_rl.main(parse(RlConfig, [*files, *search, f"model={models()}", "engine=torch"]))
     (out,) = Path("runs").glob("rl_*")
     assert column(out, "step") == [1, 2] and max(column(out, "logprob_gap")) < 1e-4
 

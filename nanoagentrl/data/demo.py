@@ -19,6 +19,8 @@ _TOOL_EVERY = 3  # the cold start shows the tool in one example of three, and le
 
 
 def rows(split: str, limit: int | None = None) -> list[dict[str, Any]]:
+    if split == "sft_tagged":
+        return [{"messages": list(map(_tagged, row["messages"]))} for row in rows("sft", limit)]
     if split not in _ROWS:
         raise UserError(f"There is no demo:{split}. Use one of: {', '.join(f'demo:{name}' for name in _ROWS)}.")
     problems = list(islice(_problems(split), min(limit or _ROWS[split], _ROWS[split])))
@@ -26,6 +28,14 @@ def rows(split: str, limit: int | None = None) -> list[dict[str, Any]]:
         return [{"question": question, "answer": str(answer)} for question, _, answer in problems]
     with Sandbox(SandboxConfig()) as sandbox:
         return asyncio.run(_conversations(problems, sandbox))
+
+
+def _tagged(message: dict[str, Any]) -> dict[str, Any]:
+    """With the tags for thought and answer that the inline protocols expect, and ARPO's reward insists on."""
+    if message["role"] != "assistant":
+        return message
+    answer = message["content"].removeprefix("The answer is ").removesuffix(".")
+    return message | {"content": "<think>Next.</think>\n" + (f"<answer>{answer}</answer>" if answer else "")}
 
 
 def _problems(split: str) -> Iterator[tuple[str, str, int]]:

@@ -52,13 +52,20 @@ class _Batch:
 
 class TorchEngine(Engine):
     _waiting: list[_Sequence]
+    _running: list[_Sequence]
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
         attention = _CACHED_ATTENTION if self._batched else None
         self._model = load_weights(spec, spec.dtype, attention).to(distributed.device()).eval()
-        self.sleep()
+        # On a CPU, a weight that is stored column by column multiplies a few dozen rows in about half the time.
+        self._by_column = set()
+        for name, layer in self._model.named_modules():
+            if isinstance(layer, torch.nn.Linear) and self._model.device.type == "cpu":
+                self._by_column.add(f"{name}.weight")
+                layer.weight = torch.nn.Parameter(layer.weight.detach())  # unties the head from the embedding
+        self.load_weights(self._model.state_dict().items())
 
     def add(self, key: int, request: Request) -> None:
         self._waiting.append(_Sequence(key, request, list(request.ids), random.Random(request.seed)))
@@ -80,19 +87,24 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        own = self._model.state_dict()
+        own = self._model.state_dict(keep_vars=True)
         for name, tensor in weights:
-            own[name].copy_(tensor)
-        self.sleep()
+            own[name].data = (tensor.T.contiguous().T if name in self._by_column else tensor).to(own[name])
+        self._forget()
 
     def sleep(self) -> None:
-        self._waiting = []
-        self._running: list[_Sequence] = []
-        self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
-        self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]
+        for parameter in self._model.parameters():
+            parameter.data = parameter.new_empty(0)
+        self._forget()
 
     def wake(self) -> None:
         """The cache grows as it is needed."""
+
+    def _forget(self) -> None:
+        self._waiting = []
+        self._running = []
+        self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
+        self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]
 
     def _forward_batched(self) -> Tensor:
         self._admit()

@@ -1,0 +1,39 @@
+# Search-R1 with GRPO: <search> tags and an exact-match reward, with no cold start. docs/methods.md lists the choices made.
+model: Qwen/Qwen2.5-7B
+data: data/nq_hotpotqa_train/train.parquet  # as Search-R1's scripts write it
+out: runs/search_r1
+steps: 1005
+tools:
+  names: [search]
+  protocol: search_r1
+  max_output_chars: 2400  # about 500 tokens
+search:
+  url: http://127.0.0.1:8000  # Search-R1's retriever. For BM25 instead: search.url=null search.corpus=FILE
+  top_k: 3
+batch:
+  problems: 512
+  samples: 5
+  updates: 2
+rollout:
+  max_prompt_tokens: 2048
+  max_response_tokens: 4096
+  max_turns: 5  # four searches and the answer
+  max_in_flight: 128
+reward:
+  outcome: zero_one
+  tool_bonus: "off"
+  overlong_buffer: 0
+loss:
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: null
+  kl: 0.001
+  entropy: 0.001
+optimizer:
+  lr: 1.0e-6
+  warmup: 0.285
+policy:
+  micro_batch_tokens: 16384
+  gradient_checkpointing: true
+checkpoint:
+  every: 50
