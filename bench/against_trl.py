@@ -26,6 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import FOLDER, WORKLOADS, Workload
 
 from nanoagentrl.config import RlConfig
+from nanoagentrl.cpu_linear import use_onednn
 from nanoagentrl.files import Row, read_rows, write_rows
 from nanoagentrl.models import read_model
 from nanoagentrl.options import parse
@@ -78,10 +79,11 @@ def matmul_flops(config: RlConfig) -> float:
     """The machine's limit in FLOP/s: the fastest of a few large matrix products."""
     dtype = read_model(config.model, [], config.precision).dtype
     size, device = (8192, "cuda") if _ON_GPU else (2048, "cpu")
-    matrix, seconds = torch.randn(size, size, dtype=dtype, device=device), []
-    for _ in range(10):
+    layer, seconds = torch.nn.Linear(size, size, False, device, dtype).requires_grad_(False), []
+    use_onednn(layer)
+    for _ in range(20):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # reading a value waits for a GPU
+        layer(layer.weight)[0, 0].item()  # reading a value waits for a GPU
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 

@@ -16,6 +16,7 @@ from nanoagentrl import distributed
 from nanoagentrl.attention import TREE_ATTENTION, can_share_prefixes
 from nanoagentrl.config import PolicyConfig
 from nanoagentrl.console import notice
+from nanoagentrl.cpu_linear import use_onednn
 from nanoagentrl.files import replacing_folder
 from nanoagentrl.logprobs import Scorer
 from nanoagentrl.models import ModelSpec, load_weights
@@ -45,6 +46,7 @@ class Policy:
         if config.gradient_checkpointing and not frozen:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.scorer = self._make_scorer()
+        use_onednn(self.scorer)
         self._place()
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 

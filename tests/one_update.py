@@ -5,7 +5,7 @@ import sys
 import torch
 from helpers import load_policy, random_groups
 
-from nanoagentrl import distributed
+from nanoagentrl import cpu_linear, distributed
 from nanoagentrl.config import LossConfig, OptimizerConfig
 from nanoagentrl.optimizer import Optimizer
 from nanoagentrl.update import score, update
@@ -43,6 +43,7 @@ def update_with(model, settings):
 
 
 if __name__ == "__main__":
+    cpu_linear._SMALLEST_WEIGHT = 0  # as in a real model
     with distributed.joined():
         results = {name: update_with(sys.argv[1], settings) for name, settings in SETTINGS.items()}
         if distributed.RANK == 0:

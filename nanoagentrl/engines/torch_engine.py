@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 
 from nanoagentrl import distributed
 from nanoagentrl.attention import can_share_prefixes, causal_attention
+from nanoagentrl.cpu_linear import use_onednn
 from nanoagentrl.engines.base import Completion, Engine, Request
 from nanoagentrl.engines.sampling import sample
 from nanoagentrl.models import ModelSpec, load_weights
@@ -59,6 +60,7 @@ class TorchEngine(Engine):
         self._batched = can_share_prefixes(spec.config)
         attention = _CACHED_ATTENTION if self._batched else None
         self._model = load_weights(spec, spec.dtype, attention).to(distributed.device()).eval()
+        use_onednn(self._model)
         # On a CPU, a weight that is stored column by column multiplies a few dozen rows in about half the time.
         self._by_column = set()
         for name, layer in self._model.named_modules():

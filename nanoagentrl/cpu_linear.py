@@ -1,0 +1,47 @@
+"""Linear layers for an x86 CPU. PyTorch multiplies float32 with MKL, which on an AMD core has half of oneDNN's speed.
+
+This changes results by rounding only, and nothing on a GPU, in bfloat16 or on ARM.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_SMALLEST_WEIGHT = 2**16  # oneDNN compiles a kernel for every shape, which a small layer does not repay
+
+
+def use_onednn(model: nn.Module) -> None:
+    if torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available():
+        for layer in model.modules():
+            if type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT:
+                layer.__class__ = _Linear
+
+
+class _Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_float32 = inputs.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if not (inputs.is_cpu and is_float32 and inputs.numel()):
+            return super().forward(inputs)
+        outputs = _Product.apply(inputs, self.weight)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _times_transpose(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (inputs, weight), (for_inputs, for_weight) = context.saved_tensors, context.needs_input_grad
+        return (
+            _times_transpose(gradient, weight.T) if for_inputs else None,
+            _times_transpose(gradient.flatten(0, -2).T, inputs.flatten(0, -2).contiguous().T) if for_weight else None,
+        )
+
+
+def _times_transpose(left: Tensor, right: Tensor) -> Tensor:
+    # The operator that torch.compile emits for a linear layer.
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
