@@ -3,14 +3,15 @@
 import asyncio
 import fcntl
 import hashlib
+import importlib
 import json
 import re
 import sys
 import unicodedata
 from array import array
 from pathlib import Path
+from typing import Any
 
-import bm25s
 import numpy as np
 
 from nanoagentrl.data._files import read_rows
@@ -18,8 +19,21 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.files import replacing_folder
 from nanoagentrl.search._passage import read_passage
 
+
+def _import_bm25s() -> Any:
+    """Without the accelerators that it would find by itself. JAX takes GPU memory, and numba breaks vLLM on a CPU."""
+    hidden = [name for name in ("jax", "numba") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("bm25s")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+_bm25s = _import_bm25s()
 _VERSION = 1  # of the files, and of the way in which text becomes words
-_STOPWORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
+_STOPWORDS = frozenset(_bm25s.stopwords.STOPWORDS_EN)
 
 
 class Index:
@@ -44,7 +58,7 @@ class Index:
     def _open(self, folder: Path, stamp: str) -> None:
         if (folder / "stamp.json").read_text() != stamp:
             raise ValueError("the index is stale")
-        self._bm25 = bm25s.BM25.load(folder, mmap=True)
+        self._bm25 = _bm25s.BM25.load(folder, mmap=True)
         self._offsets = np.load(folder / "offsets.npy", mmap_mode="r")
         self._passages = np.memmap(folder / "passages.jsonl", mode="r", shape=int(self._offsets[-1]))
 
@@ -79,7 +93,7 @@ def _build(corpus: Path, folder: Path) -> None:
             documents.append(array("i", ids))  # half the size of a list
     if not vocabulary:
         raise UserError(f"search.corpus: {corpus} has no words to search. Check that it is the file you meant.")
-    bm25 = bm25s.BM25(k1=1.5, b=0.75, method="lucene")
+    bm25 = _bm25s.BM25(k1=1.5, b=0.75, method="lucene")
     bm25.index((documents, vocabulary), show_progress=False)
     bm25.save(folder)
     np.save(folder / "offsets.npy", offsets)
