@@ -58,6 +58,8 @@ def test_trap_12_23_and_27_two_ranks_update_as_one_does(on_two_ranks, models, na
     assert len(two["gradients"]) == 3
     for ours, theirs in zip(two["gradients"], one["gradients"], strict=True):
         assert relative_error(ours, theirs) < rounding
+    for work in ("packed_tokens", "predictions"):  # a prefix is shared within a rank only
+        assert two["metrics"].pop(work) >= one["metrics"].pop(work)
     assert two["metrics"] == pytest.approx(one["metrics"], rel=rounding, abs=rounding / 10)
     assert torch.equal(two["weights"]["lm_head.weight"], two["weights"]["model.embed_tokens.weight"])
     if "bfloat16" not in name:
