@@ -4,8 +4,6 @@ python demo.py [key=value ...]
 """
 
 import json
-import shlex
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -13,8 +11,7 @@ from pathlib import Path
 
 from nanoagentrl.files import Row, read_rows
 from nanoagentrl.options import option, parse_command_line
-
-_ROOT = Path(__file__).parent
+from nanoagentrl.scripts import run_script
 
 
 @dataclass
@@ -29,32 +26,18 @@ def main(config: DemoConfig) -> None:
     shared = [
         f"{key}={value}" for key, value in vars(config).items() if key != "out" and value != getattr(DemoConfig, key)
     ]
-    for script, settings, keys in [
-        ("train_sft.py", "sft", [f"out={out / 'sft'}"]),
-        ("eval.py", "eval", [f"model={out / 'sft/model'}", f"out={out / 'eval_sft'}"]),
-        ("train_rl.py", "rl", [f"model={out / 'sft/model'}", f"out={out / 'rl'}"]),
-        ("eval.py", "eval", [f"model={out / 'rl/model'}", f"out={out / 'eval_rl'}"]),
+    for command, keys in [
+        ("sft", [f"out={out / 'sft'}"]),
+        ("eval", [f"model={out / 'sft/model'}", f"out={out / 'eval_sft'}"]),
+        ("rl", [f"model={out / 'sft/model'}", f"out={out / 'rl'}"]),
+        ("eval", [f"model={out / 'rl/model'}", f"out={out / 'eval_rl'}"]),
     ]:
-        command = [_nearby(script), _nearby(f"configs/demo/{settings}.yaml"), *keys, *shared]
-        print(f"\n$ python {shlex.join(command)}", flush=True)
-        if status := _run([sys.executable, *command]):
+        if status := run_script(command, [f"configs/demo/{command}.yaml", *keys, *shared]):
             sys.exit(status)
 
     _show_scores(out)
     _show_transcript(read_rows(out / "eval_sft/trajectories.jsonl"), read_rows(out / "eval_rl/trajectories.jsonl"))
-    print(f"\nThe demo took {time.monotonic() - start:.0f} seconds. Its results are in {out}.")
-
-
-def _nearby(name: str) -> str:
-    return name if Path.cwd() == _ROOT else str(_ROOT / name)
-
-
-def _run(command: list[str]) -> int:
-    with subprocess.Popen(command) as process:
-        try:
-            return process.wait()
-        except KeyboardInterrupt:  # the script got it too, and is saving its work
-            return process.wait()
+    print(f"\nThe demo took {time.monotonic() - start:.0f} seconds. Its report is {out / 'rl/report.html'}.")
 
 
 def _show_scores(out: Path) -> None:

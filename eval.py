@@ -24,6 +24,7 @@ from nanoagentrl.graders import Grader
 from nanoagentrl.inputs import check_context, fitting_problems, show_problems
 from nanoagentrl.launch import launch
 from nanoagentrl.models import read_model
+from nanoagentrl.report import refresh_report
 from nanoagentrl.rollout import Agent
 from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
@@ -57,7 +58,7 @@ def main(config: EvalConfig) -> None:
                     evaluation.sample_into(out, agent, attempts)
             rows = [row for row in evaluation.stored_rows(out, problems) if row["sample"] < config.n]
             if distributed.RANK == 0:
-                report(out, problems, rows, grader)
+                conclude(config, out, problems, rows, grader)
 
 
 def regrade(config: EvalConfig, path: str, problems: list[Problem], grader: Grader) -> None:
@@ -67,14 +68,16 @@ def regrade(config: EvalConfig, path: str, problems: list[Problem], grader: Grad
     with run_folder("eval", config, ([p.index, p.truth, text] for p, text in responses)) as out:
         rows = evaluation.grade_responses(responses, grader)
         write_rows(out / "trajectories.jsonl", rows)
-        report(out, problems, rows, grader)
+        conclude(config, out, problems, rows, grader)
 
 
-def report(out: Path, problems: list[Problem], rows: list[Row], grader: Grader) -> None:
+def conclude(config: EvalConfig, out: Path, problems: list[Problem], rows: list[Row], grader: Grader) -> None:
     summary = scores.summarize(problems, rows, grader)
     replace_text(out / "summary.json", [json.dumps(summary, indent=2)])
     evaluation.export_livecodebench(out, problems, rows)
     say(scores.table(summary))
+    if config.log.report_seconds is not None:
+        refresh_report(out)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,13 @@ from nanoagentrl.evaluation import validate
 from nanoagentrl.graders import Grader
 from nanoagentrl.inputs import check_context, fitting_problems, show_problems
 from nanoagentrl.launch import launch
+from nanoagentrl.log import Log
+from nanoagentrl.loss import own_objective
 from nanoagentrl.models import read_model
 from nanoagentrl.optimizer import Optimizer, learning_rate
 from nanoagentrl.policy import Policy
 from nanoagentrl.preflight import preflight
-from nanoagentrl.reward import reward
+from nanoagentrl.reward import reward_parts
 from nanoagentrl.rollout import Agent
 from nanoagentrl.run_folder import run_folder
 from nanoagentrl.sandbox import Sandbox
@@ -54,6 +56,7 @@ def compare_within_groups(groups: list[list[Trajectory]], config: RlConfig) -> d
 def main(config: RlConfig) -> None:
     with ExitStack() as stack:
         # All that can be refused comes before the weights.
+        own_objective(config.loss.function)
         problems = load_problems(sources(config.data), config.problems, config.limit)
         benchmarks = []
         if config.validation.data is not None:
@@ -82,7 +85,7 @@ def main(config: RlConfig) -> None:
             return preflight(config, problems, agent, learners, reference, critic)
         step, stored = checkpoint.restore(out, learners)
         backlog = Backlog.from_dict(stored)
-        metrics.forget_after(out, step)
+        log = stack.enter_context(Log(out, config, step, steps, spec.protocol.tokenizer))
 
         stack.enter_context(interrupt.deferred())
         while step < steps and not interrupt.requested():
@@ -100,7 +103,8 @@ def main(config: RlConfig) -> None:
 
             # 2. Reward each trajectory, and compare it with its group, or with what a critic expected.
             for trajectory in trajectories:
-                trajectory.reward = reward(trajectory, config.reward, config.rollout.max_response_tokens)
+                trajectory.reward_parts = reward_parts(trajectory, config.reward, config.rollout.max_response_tokens)
+                trajectory.reward = sum(trajectory.reward_parts.values())
             with meter.phase("advantage"):
                 measured = (
                     critic.step(splits, reference, step, steps) if critic else compare_within_groups(groups, config)
@@ -125,8 +129,8 @@ def main(config: RlConfig) -> None:
             measured |= distributed.add_up(
                 {"sandbox_failures": sandbox.failures - failures, "preemptions": engine.preemptions - preemptions}
             )
-            metrics.log_step(out, step, steps, metrics.rollout_metrics(trajectories) | measured | meter.values())
-            metrics.store_groups(out, step, groups[: config.batch.stored_groups])
+            measured = metrics.rollout_metrics(groups + passed_over) | measured | meter.values()
+            log.step(step, measured, groups[: config.batch.stored_groups])
             if step % config.checkpoint.every == 0:
                 checkpoint.save(out, step, learners, config.checkpoint.keep, backlog)
 

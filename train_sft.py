@@ -19,6 +19,7 @@ from nanoagentrl.batches import batches, total_steps
 from nanoagentrl.console import progress, say
 from nanoagentrl.inputs import sft_examples, show_mask
 from nanoagentrl.launch import launch
+from nanoagentrl.log import Log
 from nanoagentrl.models import read_model
 from nanoagentrl.optimizer import Optimizer, learning_rate
 from nanoagentrl.policy import Policy
@@ -55,10 +56,10 @@ def main(config: SftConfig) -> None:
         policy = Policy(spec, config.policy, seed=config.seed)
         optimizer = Optimizer(policy.parameters, config.optimizer)
         step, _ = checkpoint.restore(out, [(policy, optimizer)])
-        metrics.forget_after(out, step)
+        log = Log(out, config, step, steps, spec.protocol.tokenizer)
         stream = batches(lambda seed: examples, config.batch.size, config.seed, step)
 
-        with interrupt.deferred(), progress("steps", steps, step) as bar:
+        with log, interrupt.deferred(), progress("steps", steps, step) as bar:
             while step < steps and not interrupt.requested():
                 step += 1
                 meter, batch, lr = metrics.Meter(), next(stream), learning_rate(config.optimizer, step, steps)
@@ -70,7 +71,7 @@ def main(config: SftConfig) -> None:
 
                 measured["skipped_updates"] = int(not math.isfinite(measured["grad_norm"]))
                 measured |= {"lr": lr, "trained_tokens": sum(example.trained_tokens for example in batch)}
-                metrics.log_step(out, step, steps, measured | meter.values())
+                log.step(step, measured | meter.values())
                 if step % config.checkpoint.every == 0:
                     checkpoint.save(out, step, [(policy, optimizer)], config.checkpoint.keep)
                 bar.update()

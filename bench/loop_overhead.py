@@ -81,7 +81,7 @@ def measure(problems: int) -> None:
     trajectories = [trajectory for group in groups for trajectory in group]
     assert all(len(trajectory.turns) == _TURNS for trajectory in trajectories)
     with meter.phase("packing"):  # what each rank does: the plan for all, and its own packs
-        tokens = rollout_metrics(trajectories)["response_tokens"]
+        tokens = rollout_metrics([trajectories])["response_tokens"]
         make_packs(trajectories, 23040, torch.device("cpu"), 0, _RANKS)
     values, count = meter.values(), len(trajectories)
     seconds = [values[f"seconds/{phase}"] for phase in ("rollouts", "packing")]

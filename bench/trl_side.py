@@ -27,6 +27,7 @@ from nanoagentrl.batches import batches
 from nanoagentrl.config import RlConfig, sources
 from nanoagentrl.console import notice
 from nanoagentrl.data import load_problems
+from nanoagentrl.log import log_step
 from nanoagentrl.models import ModelSpec, read_model
 from nanoagentrl.options import parse
 from nanoagentrl.plugins import load_function
@@ -77,7 +78,7 @@ class Timed(GRPOTrainer):
             "tied_groups": logged["frac_reward_zero_std"][-1],
         }
         values |= self._meter.values()
-        metrics.log_step(Path(self.args.output_dir), self.state.global_step, self.state.max_steps, values)
+        log_step(Path(self.args.output_dir), self.state.global_step, self.state.max_steps, values)
 
 
 class _AfterStep(TrainerCallback):

@@ -1,6 +1,7 @@
 """Every option of the scripts. A section is named after the module that reads it; `--help` prints them all."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from nanoagentrl.data.config import ProblemsConfig
@@ -123,6 +124,7 @@ class LossConfig:
         "A clip takes a token's gradient (ppo), only bounds its weight (cispo), or does that above (AEPO's).",
         choices=("ppo", "cispo", "entropy_balanced"),
     )
+    function: str | None = option(None, "Your own objective instead, as FILE.py:FUNCTION, like examples/loss.py.")
     ratio: str = option(
         "token", "An importance ratio per token, or per sequence (GSPO).", choices=("token", "sequence")
     )
@@ -175,6 +177,20 @@ class OptimizerConfig:
 class CheckpointConfig:
     every: int = option(10, "Steps between checkpoints. The last step saves one too.", at_least=1, resumable=True)
     keep: int = option(2, "Checkpoints kept.", at_least=1, resumable=True)
+
+
+@dataclass
+class LogConfig:
+    report_seconds: float | None = option(
+        60.0, "Time between updates of OUT/report.html, at least. null: no report.", at_least=0, resumable=True
+    )
+    tensorboard: bool = option(False, "Write training's metrics to OUT/tensorboard/ too.", resumable=True)
+    wandb: str | None = option(None, "Send them to this project of Weights & Biases too.", resumable=True)
+
+    def __post_init__(self) -> None:
+        for name in ("tensorboard", "wandb"):
+            if getattr(self, name) and not find_spec(name):
+                raise UserError(f"log.{name} is set, but {name} is not installed. Run `pip install {name}`.")
 
 
 @dataclass
@@ -250,6 +266,7 @@ class JobConfig:
     )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
+    log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
         if self.check == "preflight" and not isinstance(self, RlConfig):

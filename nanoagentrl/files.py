@@ -29,18 +29,20 @@ def append_row(path: Path, row: Row) -> None:
 
 
 def read_rows(path: Path) -> list[Row]:
+    return list(stream_rows(path))
+
+
+def stream_rows(path: Path) -> Iterator[Row]:
     """The rows of a JSONL file that a run wrote, less a last line that was cut short. No file has no rows."""
-    rows: list[Row] = []
     if not path.exists():
-        return rows
+        return
     with open(path, encoding="utf-8") as file:
         for number, line in enumerate(file, 1):
             try:
-                rows.append(json.loads(line))
+                yield json.loads(line)
             except ValueError as error:
                 if line.endswith("\n") and line.strip():
                     raise UserError(f"{path}, line {number}, is damaged: {error}. Remove that line.") from error
-    return rows
 
 
 @contextmanager

@@ -3,10 +3,14 @@
 Three sets of logprobs meet here: the sampler's, `old` (the trainer's, under the same weights) and the current ones.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from nanoagentrl.config import LossConfig
+from nanoagentrl.plugins import load_function
 
 
 def token_losses(
@@ -21,7 +25,9 @@ def token_losses(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss of each token, and what is worth logging about each."""
     ratio = _sequence_ratio(logprobs, old, mask) if config.ratio == "sequence" else _ratio(logprobs, old)
-    if config.objective == "cispo":
+    if own := own_objective(config.function):
+        losses, logged = own(ratio, logprobs, advantages, config)
+    elif config.objective == "cispo":
         losses, logged = clipped_weight(ratio, logprobs, advantages, config)
     else:
         losses, logged = clipped_surrogate(ratio, advantages, config)
@@ -59,6 +65,12 @@ def clipped_weight(
     low, high = 1 - config.clip_low, 1 + config.clip_high
     losses = -ratio.detach().clamp(low, high) * advantages * logprobs
     return losses, {"clip_low": ratio < low, "clip_high": ratio > high}
+
+
+@cache
+def own_objective(name: str | None) -> Callable[..., tuple[Tensor, dict[str, Tensor]]] | None:
+    """The user's function in place of the two above. It is called like `clipped_weight`."""
+    return load_function(name, "loss.function") if name else None
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
-"""What a step measures, and where that goes: a row in metrics.jsonl and a line on the screen."""
+"""What a step measures."""
 
-import math
 import resource
 import sys
 import time
@@ -12,22 +11,8 @@ from statistics import fmean
 import torch
 
 from nanoagentrl import distributed
-from nanoagentrl.console import say
-from nanoagentrl.files import Row, append_row, read_rows, write_rows
+from nanoagentrl.files import Row
 from nanoagentrl.trajectory import StopReason, Trajectory
-
-_ON_SCREEN = {
-    "reward": "+.3f",
-    "accuracy": ".3f",
-    "tool_calls": ".2f",
-    "tool_success": ".2f",
-    "entropy": ".3f",
-    "loss": ".4f",
-    "value_loss": ".3f",
-    "grad_norm": ".2f",
-    "logprob_gap": ".0e",
-    "seconds": ".1f",
-}
 
 
 class Meter:
@@ -52,7 +37,9 @@ class Meter:
         return {"seconds": time.perf_counter() - self._start} | largest
 
 
-def rollout_metrics(trajectories: list[Trajectory]) -> Row:
+def rollout_metrics(groups: list[list[Trajectory]]) -> Row:
+    trajectories = [trajectory for group in groups for trajectory in group]
+
     def total(name: str) -> int:
         return sum(getattr(trajectory, name) for trajectory in trajectories)
 
@@ -61,6 +48,7 @@ def rollout_metrics(trajectories: list[Trajectory]) -> Row:
     return {
         "reward": fmean(t.reward for t in trajectories),
         "accuracy": fmean(t.grade.correct for t in trajectories),
+        f"pass@{len(groups[0])}": fmean(any(t.grade.correct for t in group) for group in groups),
         "tool_calls": total("tool_calls") / len(trajectories),
         "tool_success": total("tool_successes") / max(1, total("tool_calls")),
         "malformed_calls": total("malformed_calls") / len(trajectories),
@@ -77,54 +65,6 @@ def rollout_metrics(trajectories: list[Trajectory]) -> Row:
         "grader_timeouts": sum(t.grade.timed_out for t in trajectories),
         "cache_hits": total("cached_tokens") / total("requested_tokens"),
     }
-
-
-def log_step(out: Path, step: int, steps: int, values: Row) -> None:
-    if distributed.RANK != 0:
-        return
-    # JSON has no NaN.
-    finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
-    append_row(out / "metrics.jsonl", {"step": step, **finite, "version": 1})
-    line = [f"step {step:>{len(str(steps))}}/{steps}"]
-    line += [f"{key} {values[key]:{style}}" for key, style in _ON_SCREEN.items() if key in values]
-    line += [f"{key} {value:.3f}" for key, value in values.items() if key == "validation_loss" or "/avg@" in key]
-    if values.get("skipped_updates"):
-        line.append(f"skipped {values['skipped_updates']} updates: the gradient was not finite")
-    say("  ".join(line))
-
-
-def store_groups(out: Path, step: int, groups: list[list[Trajectory]]) -> None:
-    if distributed.RANK != 0 or not groups:
-        return
-    extras = (
-        "reward",
-        "advantage",
-        "prompt_tokens",
-        "stale_tokens",
-        "parent",
-        "inherited_turns",
-        "ids",
-        "mask",
-        "logprobs",
-    )
-    rows = [
-        t.row() | {"step": step, "group": number} | {name: getattr(t, name) for name in extras}
-        for number, group in enumerate(groups)
-        for t in group
-    ]
-    (out / "trajectories").mkdir(exist_ok=True)
-    write_rows(out / "trajectories" / f"step_{step:06d}.jsonl", rows)
-
-
-def forget_after(out: Path, step: int) -> None:
-    """A resumed run takes the steps after its checkpoint again, and each should be on record once."""
-    if distributed.RANK != 0:
-        return
-    if (out / "metrics.jsonl").exists():
-        write_rows(out / "metrics.jsonl", [row for row in read_rows(out / "metrics.jsonl") if row["step"] <= step])
-    for path in out.glob("trajectories/step_??????.jsonl"):
-        if int(path.stem.removeprefix("step_")) > step:
-            path.unlink()
 
 
 def _reset_peak_memory() -> None:

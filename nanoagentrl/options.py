@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nanoagentrl.errors import UserError
+from nanoagentrl.scripts import shipped
 
 _Config = TypeVar("_Config")
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
@@ -76,9 +77,9 @@ def _read(argument: str) -> Any:
         raise UserError(f"{argument}: options are written key=value, without dashes. --help lists them.")
     if "=" in argument and not Path(argument).is_file():
         return OmegaConf.from_dotlist([argument])
-    if not Path(argument).is_file():
+    if not shipped(argument).is_file():
         raise UserError(f"{argument} is neither a config file nor a key=value pair. Check the path.")
-    with open(argument, "rb") as file:  # from bytes, YAML works out the encoding by itself
+    with open(shipped(argument), "rb") as file:  # from bytes, YAML works out the encoding by itself
         return OmegaConf.load(file)
 
 

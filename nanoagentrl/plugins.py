@@ -3,10 +3,10 @@
 import importlib
 import runpy
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from nanoagentrl.errors import UserError
+from nanoagentrl.scripts import shipped
 
 
 def load_function(name: str, key: str) -> Callable[..., Any]:
@@ -14,10 +14,10 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
     place, _, function = name.rpartition(":")
     if not place:
         raise UserError(f"{key}: cannot find {name!r}. Name your own function as FILE.py:FUNCTION or MODULE:FUNCTION.")
-    if place.endswith(".py") and not Path(place).is_file():
+    if place.endswith(".py") and not shipped(place).is_file():
         raise UserError(f"{key}: there is no file {place}. Paths start at the folder that you run the script in.")
     try:
-        members = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+        members = runpy.run_path(str(shipped(place))) if place.endswith(".py") else vars(importlib.import_module(place))
     except ImportError as error:
         raise UserError(f"{key}: cannot import {place}: {error}. Check the name, or install it.") from error
     if not callable(members.get(function)):

@@ -10,15 +10,15 @@ _BONUS_PER_CALL = 0.1
 _BEST_WRONG_REWARD = -0.6  # the reference code's bound; the paper's Eq. 8 leaves its bound out
 
 
-def reward(trajectory: Trajectory, config: RewardConfig, max_response_tokens: int) -> float:
+def reward_parts(trajectory: Trajectory, config: RewardConfig, max_response_tokens: int) -> dict[str, float]:
     score = outcome(trajectory, config.outcome)
     calls = trajectory.tool_calls - trajectory.malformed_calls
     buffer = max_response_tokens // 5 if config.overlong_buffer is None else config.overlong_buffer
-    return (
-        score
-        + tool_bonus(score, trajectory.grade.correct, calls, config.tool_bonus)
-        + overlong_penalty(trajectory.response_tokens, max_response_tokens, buffer)
-    )
+    return {
+        "outcome": score,
+        "tool_bonus": tool_bonus(score, trajectory.grade.correct, calls, config.tool_bonus),
+        "overlong": overlong_penalty(trajectory.response_tokens, max_response_tokens, buffer),
+    }
 
 
 def outcome(trajectory: Trajectory, variant: str) -> float:

@@ -26,7 +26,10 @@ def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[P
     """Claims `out` for this run, or for resuming it. `inputs` are the rows that it reads."""
     settings = {key: value for key, value, _ in walk(config)}
     fixed = [key for key, _, field in walk(config) if not field.metadata["resumable"]]
-    config.out = config.out or f"runs/{job}_{_digest(settings[key] for key in fixed)[:8]}"
+    # Only what was changed goes into the name, so that it stays the same when a release adds a key.
+    defaults = {key: value for key, value, _ in walk(type(config)())}
+    changed = [(key, settings[key]) for key in fixed if settings[key] != defaults[key]]
+    config.out = config.out or f"runs/{job}_{_digest(changed)[:8]}"
     out = Path(config.out)
     if distributed.RANK != 0:
         distributed.gather([])

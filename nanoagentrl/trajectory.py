@@ -43,7 +43,8 @@ class Trajectory:
     index: int = 0  # the data row
     sample: int = 0
     grade: Grade = field(default_factory=lambda: Grade(answer=None, correct=False, score=-1.0))
-    reward: float = 0.0
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    reward: float = 0.0  # their sum
     advantage: float = 0.0
     token_advantages: list[float] | None = None  # for each trained token, where a method gives them different ones
 

@@ -206,6 +206,7 @@ def tiny_rl_keys(model, folder):
         "rollout.max_response_tokens=8",
         "reward.overlong_buffer=0",
         "optimizer.lr=0.003",
+        "log.report_seconds=null",
     ]
 
 

@@ -69,7 +69,7 @@ def test_a_group_keeps_its_budget_and_a_branch_its_parents_prefix(calls, samples
                 assert t.messages[shared - 1]["role"] == "tool"
     everything = [t for group in groups for t in group]
     assert len(engine.requests) == sum(len(t.turns) - t.inherited_turns for t in everything)  # no prefix made twice
-    assert rollout_metrics(everything)["total_tool_calls"] == len(engine.requests) - 2 * samples
+    assert rollout_metrics([everything])["total_tool_calls"] == len(engine.requests) - 2 * samples
     assert groups == groups_of(calls, problems=2, seed=seed, in_flight=1, **options)[0]
 
 

@@ -15,7 +15,7 @@ from nanoagentrl.config import LossConfig, OptimizerConfig, RewardConfig
 from nanoagentrl.graders import Grade
 from nanoagentrl.loss import kl_estimate, token_losses, token_weights
 from nanoagentrl.optimizer import learning_rate
-from nanoagentrl.reward import reward
+from nanoagentrl.reward import reward_parts
 from nanoagentrl.scores import pass_at_k
 from nanoagentrl.trajectory import Trajectory
 
@@ -42,11 +42,11 @@ def test_reward(variant, score, calls, length, expected):
         tool_calls=calls + 2, malformed_calls=2, prompt_tokens=9, grade=Grade("", score == 1, score)
     )
     trajectory.append([0] * (9 + length))  # all masked: tool output counts towards the length
-    assert reward(trajectory, RewardConfig(variant), 20480) == approx(expected)
+    assert sum(reward_parts(trajectory, RewardConfig(variant), 20480).values()) == approx(expected)
 
 
 def test_overlong_shaping_can_be_turned_off():
-    assert reward(Trajectory(ids=[0] * 10), RewardConfig(overlong_buffer=0), 10) == -1
+    assert sum(reward_parts(Trajectory(ids=[0] * 10), RewardConfig(overlong_buffer=0), 10).values()) == -1
 
 
 def test_advantages_use_the_sample_deviation_of_each_group():

@@ -15,7 +15,7 @@ from nanoagentrl.inputs import sft_examples
 from nanoagentrl.models import read_model
 from nanoagentrl.options import parse
 from nanoagentrl.protocol import Call
-from nanoagentrl.reward import reward
+from nanoagentrl.reward import reward_parts
 from nanoagentrl.rollout import Agent, Attempt, run_attempts
 from nanoagentrl.search import SearchConfig
 from nanoagentrl.tools import Toolbox
@@ -164,5 +164,5 @@ THINK, ANSWER = "<think>.</think>", "<answer>\\boxed{a}</answer>"
 def test_arpos_reward(play, turns, f1, expected):
     sampled, _ = play("arpo", turns, max_turns=3)
     sampled.grade = Grade("a", f1 == 1, -1.0, metrics={"f1": f1})
-    assert reward(sampled, RewardConfig("off", 0, "arpo"), 100) == pytest.approx(expected)
-    assert reward(sampled, RewardConfig("off", 0, "zero_one"), 100) == (f1 == 1)
+    assert sum(reward_parts(sampled, RewardConfig("off", 0, "arpo"), 100).values()) == pytest.approx(expected)
+    assert sum(reward_parts(sampled, RewardConfig("off", 0, "zero_one"), 100).values()) == (f1 == 1)

@@ -40,6 +40,7 @@ def rl(models, tmp_path):
 def sft(models, tmp_path):
     def train(name, *keys):
         arguments = [f"model={models()}", "data=demo:sft", "limit=12", "batch.size=3", "optimizer.lr=0.01"]
+        arguments.append("log.report_seconds=null")
         train_sft.main(parse(SftConfig, [*arguments, f"out={tmp_path / name}", *keys]))
         return tmp_path / name
 
@@ -270,7 +271,7 @@ def test_check_data_shows_the_mask_and_loads_no_weights(rl, sft, monkeypatch, ca
 def test_every_recipe_dry_runs(models, tmp_path, monkeypatch, recipe):
     monkeypatch.chdir(tmp_path)
     files = [f"{ROOT}/configs/rl/{recipe}", f"{ROOT}/configs/tiny.yaml"]
-    search = [f"search.corpus={ROOT}/configs/tiny_corpus.jsonl", f"search.cache={tmp_path}/cache"]
+    search = [f"search.cache={tmp_path}/cache", "log.report_seconds=null"]
     train_rl.main(parse(RlConfig, [*files, *search, f"model={models()}", "engine=torch"]))
     (out,) = Path("runs").glob("rl_*")
     assert column(out, "step") == [1, 2] and max(column(out, "logprob_gap")) < 1e-4

@@ -81,7 +81,7 @@ def read_rows(source: str, limit: int | None, known: Collection[str]) -> Iterato
 
 def _rows(source: str, limit: int | None, known: Collection[str]) -> Iterator[Any]:
     path = Path(source).expanduser()
-    if source in ("demo:train", "demo:test", "demo:sft", "demo:sft_tagged"):
+    if re.fullmatch("demo:((hard_)?(sft|train|test)|sft_tagged)", source):
         from nanoagentrl.data import demo
 
         return iter(demo.rows(source.removeprefix("demo:"), limit))

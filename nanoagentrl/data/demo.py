@@ -1,4 +1,4 @@
-"""The demo's task: word problems whose numbers are too large for a small model to work out in its head."""
+"""The demo's data, in two tiers: word problems whose numbers are too large for a small model to work out by itself."""
 
 import asyncio
 import random
@@ -7,27 +7,31 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from nanoagentrl.data._demo_tasks import Solution, Task, easy_task, hard_task
 from nanoagentrl.data.config import ProblemsConfig
 from nanoagentrl.data.problems import render_prompt
-from nanoagentrl.errors import UserError
 from nanoagentrl.sandbox import Sandbox, SandboxConfig, SandboxError
 
 _ROWS = {"sft": 200, "train": 2000, "test": 500}
-_NAMES = ["Ada", "Bao", "Chidi", "Dana", "Emil", "Farah", "Goran", "Hana"]
-_THINGS = ["apples", "beads", "bolts", "cards", "coins", "seeds", "shells", "stamps"]
-_TOOL_EVERY = 3  # the cold start shows the tool in one example of three, and leaves RL to find out which way pays
+# The cold start shows a good solution in one example of so many, and leaves RL to find out which way pays.
+_GOOD_EVERY = {"": 3, "hard": 2}
 
 
 def rows(split: str, limit: int | None = None) -> list[dict[str, Any]]:
+    """`split` is sft, train or test, with hard_ in front for the harder tier, or sft_tagged."""
     if split == "sft_tagged":
         return [{"messages": list(map(_tagged, row["messages"]))} for row in rows("sft", limit)]
-    if split not in _ROWS:
-        raise UserError(f"There is no demo:{split}. Use one of: {', '.join(f'demo:{name}' for name in _ROWS)}.")
-    problems = list(islice(_problems(split), min(limit or _ROWS[split], _ROWS[split])))
-    if split != "sft":
-        return [{"question": question, "answer": str(answer)} for question, _, answer in problems]
+    tier, _, part = split.rpartition("_")
+    tasks = list(islice(_tasks(tier, part), min(limit or _ROWS[part], _ROWS[part])))
+    if part != "sft":
+        return [{"question": task.question, "answer": str(task.good.answer)} for task in tasks]
+    shown = [task.sloppy if number % _GOOD_EVERY[tier] else task.good for number, task in enumerate(tasks)]
+
+    async def conversations() -> list[dict[str, Any]]:
+        return [await _conversation(*pair, sandbox) for pair in zip(tasks, shown, strict=True)]
+
     with Sandbox(SandboxConfig()) as sandbox:
-        return asyncio.run(_conversations(problems, sandbox))
+        return asyncio.run(conversations())
 
 
 def _tagged(message: dict[str, Any]) -> dict[str, Any]:
@@ -38,67 +42,27 @@ def _tagged(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": "<think>Next.</think>\n" + (f"<answer>{answer}</answer>" if answer else "")}
 
 
-def _problems(split: str) -> Iterator[tuple[str, str, int]]:
+def _tasks(tier: str, part: str) -> Iterator[Task]:
     """The arithmetic itself decides a problem's split, so that no calculation is in two of them."""
-    draw, seen = random.Random(split), set()
+    draw, seen = random.Random(tier + part), set()
     while True:
-        question, expression, answer = _problem(draw)
-        if list(_ROWS)[zlib.crc32(expression.encode()) % len(_ROWS)] == split and expression not in seen:
-            seen.add(expression)
-            yield question, expression, answer
+        task = hard_task(draw) if tier else easy_task(draw)
+        if list(_ROWS)[zlib.crc32(task.calculation.encode()) % len(_ROWS)] == part and task.calculation not in seen:
+            seen.add(task.calculation)
+            yield task
 
 
-def _problem(draw: random.Random) -> tuple[str, str, int]:
-    """A question, the Python expression that answers it, and the answer."""
-    name, things = draw.choice(_NAMES), draw.choice(_THINGS)
-    boxes, each, some = draw.randint(12, 99), draw.randint(101, 999), draw.randint(1001, 9999)
-    many = draw.randint(10001, 99999)
-    return draw.choice(
-        [
-            (
-                f"{name} has {many} {things} and finds {some} more. How many {things} does {name} have now?",
-                f"{many} + {some}",
-                many + some,
-            ),
-            (
-                f"{name} has {many} {things} and gives away {some}. How many {things} are left?",
-                f"{many} - {some}",
-                many - some,
-            ),
-            (
-                f"{name} fills {boxes} boxes with {each} {things} each. How many {things} is that in all?",
-                f"{boxes} * {each}",
-                boxes * each,
-            ),
-            (
-                f"{name} shares {boxes * each} {things} equally among {boxes} friends. How many does each friend get?",
-                f"{boxes * each} // {boxes}",
-                each,
-            ),
-            (
-                f"{name} has {boxes} bags of {each} {things} and {some} loose ones. What is the total?",
-                f"{boxes} * {each} + {some}",
-                boxes * each + some,
-            ),
+async def _conversation(task: Task, solution: Solution, sandbox: Sandbox) -> dict[str, Any]:
+    messages: list[dict[str, Any]] = [
+        {"role": "user", "content": render_prompt(task.question, "math", ProblemsConfig())}
+    ]
+    for program in solution.programs:
+        result = await sandbox.run(program)
+        if not result.ok and program == solution.programs[-1]:
+            raise SandboxError(f"The sandbox could not run {program}: {result.text}")
+        call = {"type": "function", "function": {"name": "code_interpreter", "arguments": {"code": program}}}
+        messages += [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": result.text},
         ]
-    )
-
-
-async def _conversations(problems: list[tuple[str, str, int]], sandbox: Sandbox) -> list[dict[str, Any]]:
-    conversations = []
-    for number, (question, expression, answer) in enumerate(problems):
-        messages: list[dict[str, Any]] = [
-            {"role": "user", "content": render_prompt(question, "math", ProblemsConfig())}
-        ]
-        if number % _TOOL_EVERY == 0:
-            function = {"name": "code_interpreter", "arguments": {"code": f"print({expression})"}}
-            result = await sandbox.run(f"print({expression})")
-            if not result.ok:
-                raise SandboxError(f"The sandbox could not run print({expression}): {result.text}")
-            messages.append(
-                {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
-            )
-            messages.append({"role": "tool", "content": result.text})
-        messages.append({"role": "assistant", "content": f"The answer is \\boxed{{{answer}}}."})
-        conversations.append({"messages": messages})
-    return conversations
+    return {"messages": [*messages, {"role": "assistant", "content": f"The answer is \\boxed{{{solution.answer}}}."}]}

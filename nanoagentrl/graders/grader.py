@@ -41,6 +41,9 @@ class Grader:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._math.close()
 
     async def grade(self, problem: "Problem", text: str) -> Grade:

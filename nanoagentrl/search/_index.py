@@ -17,6 +17,7 @@ import numpy as np
 from nanoagentrl.data._files import read_rows
 from nanoagentrl.errors import UserError
 from nanoagentrl.files import replacing_folder
+from nanoagentrl.scripts import shipped
 from nanoagentrl.search._passage import read_passage
 
 
@@ -38,7 +39,7 @@ _STOPWORDS = frozenset(_bm25s.stopwords.STOPWORDS_EN)
 
 class Index:
     def __init__(self, corpus: str, top_k: int, cache: Path) -> None:
-        path, self._top_k = Path(corpus).expanduser().absolute(), top_k
+        path, self._top_k = shipped(corpus).absolute(), top_k
         if not path.is_file():
             raise UserError(f"search.corpus: there is no file {path}. Check the path.")
         # Reading a large corpus only to hash it would add minutes to every start.

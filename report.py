@@ -1,0 +1,60 @@
+"""Writes a run's HTML report again, or one that compares runs. Training and evaluation keep their own up to date.
+
+python report.py runs/demo/rl steps=[2,3]
+python report.py runs/a runs/b out=comparison.html
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from nanoagentrl.console import notice, say
+from nanoagentrl.errors import UserError
+from nanoagentrl.options import option, parse
+from nanoagentrl.report import write_comparison, write_report
+
+
+@dataclass
+class ReportConfig:
+    out: str | None = option(None, "The .html file. null: the run's report.html, or comparison.html for several runs.")
+    steps: list[int] = option([], "The steps whose rollouts one run's report holds. []: as many as fit, evenly spread.")
+
+
+def main(arguments: list[str]) -> None:
+    runs = [Path(name) for name in arguments if Path(name).is_dir() or not ("=" in name or name.startswith("-"))]
+    config = parse(ReportConfig, [name for name in arguments if Path(name) not in runs], __doc__)
+    if not runs:
+        raise UserError(f"Name the folder of a run, or of several.\n\n{__doc__}")
+    for run in runs:
+        if not (run / "run.json").is_file():
+            raise UserError(f"{run} has no run.json. Give the `out` folder of train_sft.py, train_rl.py or eval.py.")
+    path = Path(config.out or (runs[0] / "report.html" if len(runs) == 1 else "comparison.html"))
+    if path.suffix != ".html" or not path.parent.is_dir():
+        raise UserError(f"out is {path}, but must name an .html file in a folder that exists.")
+    if len(runs) == 1:
+        write_report(path, runs[0], _tokenizer(runs[0]), config.steps)
+    else:
+        write_comparison(path, {str(run): [run] for run in runs})
+    say(f"Wrote {path}.")
+
+
+def _tokenizer(run: Path) -> Any:
+    if not (run / "trajectories").is_dir():  # only RL stores ids
+        return None
+    from transformers import AutoTokenizer
+
+    model = run / "model" if (run / "model").is_dir() else OmegaConf.load(run / "config.yaml").model
+    try:
+        return AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError):
+        return notice(f"The tokenizer of {model} cannot be read, so rollouts are shown as messages and not as tokens.")
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except UserError as error:
+        sys.exit(f"Error: {error}")

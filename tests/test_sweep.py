@@ -1,0 +1,171 @@
+"""Sweeps and their statistics."""
+
+import json
+import math
+import random
+import shlex
+import sys
+
+import pytest
+from helpers import ROOT, read_jsonl, run, tiny_rl_keys, write_jsonl
+from pytest import approx
+
+import sweep
+from nanoagentrl.comparison import compare, estimate, measures, table
+from nanoagentrl.config import EvalConfig, RlConfig
+from nanoagentrl.errors import UserError
+from nanoagentrl.options import parse, walk
+
+
+@pytest.mark.parametrize(("n", "t"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042), (121, 1.980)])
+def test_the_margin_is_that_of_students_table(n, t):
+    deviation = math.sqrt(n * (n + 1) / 12)  # of 0, 1, ... n - 1
+    assert estimate(list(range(n)))["margin"] == approx(t * deviation / math.sqrt(n), rel=3e-4)
+
+
+def test_one_comparison_in_twenty_of_equal_settings_is_beyond_noise():
+    draw, alarms = random.Random(0), 0
+    for _ in range(1000):
+        luck = [draw.gauss(0, 3) for _ in range(3)]  # what a seed gives to both settings
+        results = {name: {seed: {"x": draw.gauss(luck[seed], 1)} for seed in range(3)} for name in "ab"}
+        alarms += not compare(results)[1]["difference"]["within_noise"]
+    assert 30 < alarms < 70
+
+
+def test_differences_are_paired_by_seed_and_need_two():
+    def seeds(*values):
+        return {seed: {"x": value} for seed, value in enumerate(values) if value is not None}
+
+    results = {"a": seeds(0.1, 0.5, 0.9), "b": seeds(0.2, 0.61, 1.02), "c": seeds(0.3, None, 0.8), "d": seeds(0.4)}
+    assert [line[2:] for line in table(compare(results | {"failed": {}}))[1:]] == [
+        ["3", "0.500 ± 0.994", ""],
+        ["3", "0.610 ± 1.018", "+0.110 ± 0.025, beyond noise"],
+        ["2", "0.550 ± 3.177", "+0.050 ± 1.906, within noise"],
+        ["1", "0.400", "+0.300, one seed cannot tell"],
+    ]
+
+
+def test_training_is_measured_over_its_last_quarter(tmp_path):
+    rows = [{"step": step, "entropy": step, "validation/aime/avg@4": step / 10} for step in range(1, 9)]
+    write_jsonl(tmp_path / "metrics.jsonl", rows)
+    assert measures([tmp_path], ["entropy", "absent"]) == {"training entropy": 7.5, "validation/aime/avg@4": 0.8}
+
+
+@pytest.fixture
+def scripts(monkeypatch, tmp_path):
+    """Stands in for the scripts. A run's accuracy is its clip plus a hundredth of its seed."""
+    monkeypatch.chdir(tmp_path)
+    commands, faults = [], {}
+
+    def run_script(command, arguments, ranks):
+        commands.append((command, arguments))
+        if command != "rl":
+            return 0
+        config = parse(RlConfig, arguments)
+        if fault := faults.pop((config.loss.clip_high, config.seed), None):
+            return fault()
+        (tmp_path / config.out).mkdir(parents=True, exist_ok=True)
+        row = {"step": 1, "accuracy": config.loss.clip_high + config.seed / 100, "entropy": 1}
+        write_jsonl(tmp_path / config.out / "metrics.jsonl", [row])
+        return 0
+
+    monkeypatch.setattr(sweep, "run_script", run_script)
+    return commands, faults
+
+
+def start(*keys):
+    sweep.main(parse(sweep.SweepConfig, list(keys)))
+
+
+def test_a_sweep_goes_on_past_a_failure_and_resumes(scripts, tmp_path):
+    commands, faults = scripts
+    keys = ["rl=configs/demo/rl.yaml", "grid.loss.clip_high=[0.2,0.3]", "prepare=[sft configs/demo/sft.yaml]"]
+    faults |= {(0.3, 0): lambda: 1, (0.2, 2): lambda: sys.exit(130)}
+    with pytest.raises(SystemExit):
+        start(*keys)
+    assert [command for command, _ in commands] == ["sft"] + ["rl"] * 5
+
+    commands.clear()
+    faults[0.3, 0] = lambda: 1
+    with pytest.raises(UserError, match=r"1 of 6 runs failed.*loss.clip_high_0.3/seed_0/rl \(status 1\)"):
+        start(*keys)
+    assert [arguments[-2] for _, arguments in commands[1:]] == ["seed=0", "seed=2", "seed=2"]
+    rows = json.loads((tmp_path / "runs/sweep/results.json").read_text())["rows"]
+    assert [(row["seeds"], row["mean"]) for row in rows[:2]] == [(3, approx(0.21)), (2, approx(0.315))]
+    assert rows[1]["difference"]["mean"] == approx(0.1)
+
+    for changes, runs in [([], 2), ([], 0), (["seeds=[0,1,2,3]"], 3), (["rl=configs/demo/rl.yaml steps=9"], 7)]:
+        commands.clear()
+        start(*keys, *changes)
+        assert len(commands) == runs
+
+
+def test_settings_and_grid_multiply(scripts, tmp_path):
+    (tmp_path / "a.yaml").write_text("loss: {kl: 0.5}")
+    grid = ["grid.reward.tool_bonus=[off,paper]", "grid.optimizer.lr=[1e-5,3e-6]", "grid.loss.dual_clip=[null]"]
+    start("rl=configs/demo/rl.yaml", "settings.plain=''", "settings.kl=a.yaml", *grid, "seeds=[4]")
+    configs = [parse(RlConfig, arguments) for _, arguments in scripts[0]]
+    assert [(c.loss.kl, c.reward.tool_bonus, c.optimizer.lr, c.loss.dual_clip, c.seed) for c in configs] == [
+        (kl, bonus, lr, None, 4) for kl in (0, 0.5) for bonus in ("off", "paper") for lr in (1e-5, 3e-6)
+    ]
+    assert len({config.out for config in configs}) == 8
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("grid.loss.clip_hihg=[0.2]", "Did you mean loss.clip_high"),
+        ("grid.loss.clip_high=[0.2,-1]", "at least 0"),
+        ("grid.loss.clip_high=0.2", "must list values"),
+        ("grid.loss.clip_high=[0.2,0.2]", "share the folder"),
+        ("grid.seed=[1,2]", "set by the sweep"),
+        ("seeds=[1,1]", "none twice"),
+        ("eval=n=4", "data, in the eval stage"),
+        ("settings.a=gone.yaml", "gone.yaml is neither"),
+        ("prepare=[python x.py]", "must start with"),
+        ("rl=null", "no stage"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_first_run(scripts, key, message):
+    with pytest.raises(UserError, match=message):
+        start("rl=configs/demo/rl.yaml", key)
+    assert not scripts[0]
+
+
+def planned(*names):
+    config = parse(sweep.SweepConfig, [f"configs/sweep/{name}.yaml" for name in names])
+    assert all(sweep._preparation(line) for line in config.prepare)
+    return {label: sweep._stages(config, label, keys, 0) for label, keys in sweep._settings(config).items()}
+
+
+@pytest.mark.parametrize("question", sorted({p.stem for p in ROOT.glob("configs/sweep/*")} - {"laptop", "node"}))
+def test_the_ready_made_sweeps_compare_different_runs(question):
+    for scale in ["node"] if question in ("diversity", "selection", "stitched") else ["node", "laptop"]:
+        runs = planned(scale, question).values()
+        assert len({json.dumps(stages[0].settings) for stages in runs}) == len(runs) > 1
+        assert all(parse(EvalConfig, last.arguments).model == str(first.folder / "model") for first, last in runs)
+
+
+def test_the_ready_made_sweeps_agree_with_the_recipes():
+    def settings(schema, arguments, *sections):
+        return {key: value for key, value, _ in walk(parse(schema, arguments)) if key.startswith(sections)}
+
+    for name, stages in planned("node", "recipes").items():
+        recipe = settings(RlConfig, [f"configs/rl/{name}.yaml"], "loss.", "reward.")
+        assert settings(RlConfig, stages[0].arguments, "loss.", "reward.") == recipe
+    shared = ("data", "problems.", "grader.", "rollout.max_response")
+    recipe = settings(RlConfig, ["configs/rl/grpo_tcr.yaml"], *shared)
+    assert settings(EvalConfig, ["configs/eval/profile.yaml"], *shared) == recipe
+
+
+def test_a_real_sweep_hands_its_model_on(models, tmp_path):
+    keys = tiny_rl_keys(models(), tmp_path)
+    stages = {"rl": shlex.join([*keys, "steps=2"]), "eval": shlex.join([*keys[1:5], "rollout.max_response_tokens=4"])}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(stages | {"seeds": [3], "grid": {"loss.clip_high": [0.3]}}))
+    result = run(sys.executable, "sweep.py", tmp_path / "sweep.yaml", f"out={tmp_path}/a b")
+    folder = tmp_path / "a b/loss.clip_high_0.3/seed_3"
+    assert parse(EvalConfig, [str(folder / "eval/config.yaml")]).model == str(folder / "rl/model")
+    entropy = read_jsonl(folder / "rl/metrics.jsonl")[-1]["entropy"]
+    table = (tmp_path / "a b/table.md").read_text()
+    assert table in result.stdout and "problems avg@1" in table and f"{entropy:.3f}" in table
+    assert "./loss.clip_high_0.3/seed_3/eval/report.html" in (tmp_path / "a b/report.html").read_text()

@@ -1,0 +1,123 @@
+"""What the docs teach from: the examples, the walkthrough, the harder tier and ask.py."""
+
+import asyncio
+import io
+import math
+import re
+from collections import Counter
+
+import pytest
+import torch
+from helpers import ROOT, ScriptedEngine, read_jsonl, tiny_rl_keys
+from pytest import approx
+
+import ask
+import train_rl
+from nanoagentrl.config import EvalConfig, LossConfig, RlConfig, ToolsConfig
+from nanoagentrl.data import Problem, demo
+from nanoagentrl.errors import UserError
+from nanoagentrl.loss import token_losses
+from nanoagentrl.options import parse
+from nanoagentrl.plugins import load_function
+from nanoagentrl.protocol import Call
+from nanoagentrl.tools import Toolbox
+from nanoagentrl.trajectory import Trajectory
+
+TOOL, REWARD, LOSS = "examples/tool.py:days_between", "examples/reward.py:near_miss", "examples/loss.py:soft_clip"
+
+
+def test_the_example_tool():
+    calls = [Call("days_between", {"start": "2024-02-01", "end": end}) for end in ("2025-02-01", "2025-02-30")]
+    replies = asyncio.run(Toolbox(ToolsConfig([TOOL]), sandbox=None).answer(calls, Trajectory()))
+    assert replies[0]["content"] == "366" and "ValueError" in replies[1]["content"]
+
+
+@pytest.mark.parametrize(("answer", "score"), [("200", 1), ("190", 0), ("211", -1), ("many", -1), ("9" * 400, -1)])
+def test_the_example_reward(answer, score):
+    grade = load_function(REWARD, "")(Problem("", 0, "math", "", [], "200"), f"\\boxed{{{answer}}}")
+    assert (grade.score, grade.correct) == (score, score == 1)
+
+
+def test_the_example_loss_has_ppos_gradient_at_first_and_then_less():
+    old, mask = torch.zeros(1, 3), torch.ones(1, 3, dtype=torch.bool)
+    logprobs = torch.tensor([[1.0, 1.28, 0.8]]).log().requires_grad_()
+    losses, logged = token_losses(logprobs, old, old, torch.tensor([[2.0]]), mask, LossConfig(function=LOSS))
+    losses.sum().backward()
+    kept = 1 / math.cosh(1) ** 2
+    assert logprobs.grad[0].tolist() == approx([-2, -2 * 1.28 * kept, -2 * 0.8 * kept], rel=1e-5)
+    assert logged["gradient_kept"][0].tolist() == approx([1, kept, kept], rel=1e-5)
+
+
+def test_training_takes_all_three_examples(models, tmp_path):
+    keys = [*tiny_rl_keys(models(), tmp_path), "steps=1", f"tools.names=[{TOOL}]", "rollout.max_prompt_tokens=1024"]
+    train_rl.main(parse(RlConfig, [*keys, f"loss.function={LOSS}", f"out={tmp_path}/a"]))
+    [row] = read_jsonl(tmp_path / "a/metrics.jsonl")
+    assert 0 < row["gradient_kept"] < 1 and row["grad_norm"] > 0
+    train_rl.main(parse(RlConfig, [*keys, f"grader.function={REWARD}", f"out={tmp_path}/b"]))
+    assert read_jsonl(tmp_path / "b/metrics.jsonl")[0]["reward"] == -1
+    with pytest.raises(UserError, match=r"loss\.function: examples/loss\.py defines no"):
+        train_rl.main(parse(RlConfig, [*keys, "model=/none", "loss.function=examples/loss.py:typo"]))
+
+
+def test_the_walkthroughs_code_runs_and_its_assertions_hold(models):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.DOTALL)
+    code = "\n".join(blocks).replace('"runs/demo/sft/model"', repr(models())).replace("= 192", "= 12")
+    exec(code, names := {})
+    assert len(names["group"]) == 8 and math.isfinite(names["norm"])
+
+
+def test_the_docs_link_to_what_exists():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+                assert anchor in {re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles}, (page, anchor)
+
+
+def test_the_harder_tier_has_right_answers_and_each_kind_of_mistake():
+    def answer(question):
+        n = list(map(int, re.findall(r"\d+", question)))
+        rules = {
+            "left over": lambda: n[0] % n[1],
+            "are full": lambda: n[0] // n[1],
+            "Each of": lambda: n[0] * n[1] + n[0] * n[2],
+            "cents": lambda: (n[1] - n[0]) * n[2],
+            "equal bags": lambda: max(d for d in range(1, n[0] + 1) if n[0] % d == n[1] % d == 0),
+            "coincide": lambda: next(m for m in range(n[0], n[0] * n[1] + 1, n[0]) if m % n[1] == 0),
+            "is even": lambda: n[0] * n[1] + n[2 + n[0] * n[1] % 2],
+            "of them are": lambda: n["are blue" in question],
+        }
+        return next(rule() for words, rule in rules.items() if words in question)
+
+    train, test = demo.rows("hard_train"), demo.rows("hard_test")
+    assert all(row["answer"] == str(answer(row["question"])) for row in test)
+    assert not {row["question"] for row in train} & {row["question"] for row in test}
+    seen = Counter()
+    for row in demo.rows("hard_sft", 60):
+        question, *_, last = (message["content"] for message in row["messages"])
+        results = [message["content"] for message in row["messages"] if message["role"] == "tool"]
+        seen[len(results), any("NameError" in text for text in results), f"{{{answer(question)}}}" in last] += 1
+    # (calls, an error, right): no call, one call, two calls, a recovery, and a wrong answer
+    assert set(seen) == {(0, False, True), (1, False, True), (2, False, True), (2, True, True), (1, False, False)}
+
+
+def test_ask_shows_the_call_and_its_real_result_once(models, monkeypatch, capsys):
+    call = '<tool_call>\n{"name": "code_interpreter", "arguments": {"code": "print(6 * 7, chr(27))"}}\n</tool_call>'
+    asked = []
+
+    def engine(config, spec, training):
+        def script(request):
+            asked.append(spec.protocol.decode(request.ids))
+            return spec.protocol.tokenizer.encode((call if len(asked) % 2 else "Voilà 🙂") + "<|im_end|>")
+
+        return ScriptedEngine(script, chunk=1)
+
+    monkeypatch.setattr(ask, "start_engine", engine)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Six sevens?\n\nAgain?\n"))
+    ask.main(parse(EvalConfig, [f"model={models()}"]))
+    shown = capsys.readouterr().out
+    assert shown.count(call) == shown.count("42 ?") == shown.count("Voilà 🙂<|im_end|>\n[finished") == 2
+    assert "Six sevens?\n\nPut your final answer" in asked[0] and "sevens" not in asked[2] and "\x1b" not in shown
