@@ -15,6 +15,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from nanoagentrl.console import notice
+from nanoagentrl.endpoint import without_surrogates
 from nanoagentrl.errors import UserError
 from nanoagentrl.trajectory import Message, Trajectory
 
@@ -129,8 +130,7 @@ class ChatProtocol:
         )
 
     def _encode(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # JSON can spell lone surrogates, which tokenizers refuse
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self.tokenizer.encode(without_surrogates(text), add_special_tokens=False, verbose=False)
 
     def _control_ids_after_reply(self) -> list[int]:
         after_reply = self._render([_QUESTION, _REPLY], [], False).partition(_MARK)[2]

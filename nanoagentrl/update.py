@@ -114,6 +114,7 @@ def update(
                 bar.update()
             audit.check(config, policy.spec.dtype)
             norms.append(optimizer.step(lr))
+    norms = norms or [0.0]  # while only a critic learns
     finite = [norm for norm in norms if math.isfinite(norm)]
     gradients = {"grad_norm": fmean(finite) if finite else math.nan, "skipped_updates": len(norms) - len(finite)}
     return audit.check(config, policy.spec.dtype) | distributed.add_up(sums) | gradients

@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass, field
 
+from nanoagentrl.endpoint import without_surrogates
 from nanoagentrl.errors import UserError
 
 
@@ -21,8 +22,7 @@ class Call:
     fetch: list[str] = field(default_factory=list)  # read from it afterwards
 
     def __post_init__(self) -> None:
-        # JSON can spell a lone surrogate, which no file can hold.
-        self.code, self.stdin = (text.encode(errors="replace").decode() for text in (self.code, self.stdin))
+        self.code, self.stdin = without_surrogates(self.code), without_surrogates(self.stdin)
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """The `sandbox.` section of every script's config."""
 
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
+from nanoagentrl.endpoint import check_url
 from nanoagentrl.errors import UserError
 from nanoagentrl.options import option
 
@@ -28,16 +28,7 @@ class SandboxConfig:
     )
 
     def __post_init__(self) -> None:
-        if not self.url:
-            return
-        try:
-            address = urlsplit(self.url)
-            valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise UserError("sandbox.url is not an HTTP address. Write it like http://127.0.0.1:8080.")
-        if "@" in address.netloc:
-            raise UserError(f"sandbox.url is saved with the run. Move its password to ${_TOKEN_VARIABLE}.")
-        if self.strict:
+        if self.url:
+            check_url(self.url, "sandbox.url")
+        if self.url and self.strict:
             raise UserError("sandbox.strict cannot check the guards behind sandbox.url. Set it on the server instead.")
