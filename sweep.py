@@ -118,8 +118,8 @@ def _stages(config: SweepConfig, label: str, setting: list[str], seed: int) -> l
     stages: list[_Stage] = []
     for name, line in ((name, line) for name, line in asdict(config).items() if name in _STAGES and line is not None):
         folder = Path(config.out, _folder_name(label), f"seed_{seed}", name)
-        own = [f"model={json.dumps(str(stages[-1].folder / 'model'))}"] if stages else setting
-        arguments = [*_split(line), *own, f"seed={seed}", f"out={json.dumps(str(folder))}"]
+        own = [_path_key("model", stages[-1].folder / "model")] if stages else setting
+        arguments = [*_split(line), *own, f"seed={seed}", _path_key("out", folder)]
         resolved = parse(_STAGES[name], arguments)
         sources(resolved.data, f"data, in the {name} stage,")
         defaults = {key: value for key, value, _ in walk(_STAGES[name]())}
@@ -170,6 +170,11 @@ def _split(line: str) -> list[str]:
         return shlex.split(line)
     except ValueError as error:
         raise UserError(f"cannot split {line!r} into arguments: {error}. Quote it as for a shell.") from error
+
+
+def _path_key(key: str, path: Path) -> str:
+    """In quotes where YAML would read more than a path into it."""
+    return f"{key}={path}" if re.fullmatch(r"[\w./+-]+", str(path)) else f"{key}={json.dumps(str(path))}"
 
 
 def _folder_name(label: str) -> str:

@@ -60,7 +60,7 @@ function showRollout(rollout, row) {
     const span = byId("response").appendChild(element("span", text, kind));
     if (surprisal !== null) {
       span.title = `surprisal ${surprisal.toFixed(2)}`;
-      span.style.background = `rgb(255 140 0 / ${Math.min(surprisal, 4) * 20}%)`;
+      span.style.background = `rgb(255 140 0 / ${Math.sqrt(Math.min(surprisal, 4)) * 40}%)`;
     }
   }
 }
