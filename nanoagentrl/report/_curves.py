@@ -30,7 +30,7 @@ _PANELS = {  # and the keys that each shows
     _BY_K: ".* (avg|pass)@k",
 }
 _COLUMNS = 3
-_LINES = ["-", "--", ":", "-."]
+_LINES = ["-", "--", ":", "-.", (0, (1, 4)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1))]
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a folder's name may hold a dollar sign
@@ -100,7 +100,9 @@ def _read(folders: list[Path]) -> _Curves:
                     curves[key][row["step"]].append(value)
         for path in folder.glob("summary.json"):
             for name, scores in json.loads(path.read_text()).items():
-                for k in (int(key.removeprefix("pass@")) for key in scores if key.startswith("pass@")):
+                for k in (
+                    int(key.removeprefix("pass@")) for key in scores if key.startswith("pass@") and "pass@2" in scores
+                ):
                     curves[f"{name} pass@k"][k].append(scores[f"pass@{k}"])
                     curves[f"{name} avg@k"][k].append(scores["pass@1"])
     return curves
