@@ -128,11 +128,11 @@ def test_the_outputs_of_rl(rl, tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_partial_rollouts_learn_and_survive_a_checkpoint(rl, engine):
     keys = [f"engine={engine}", "collect.spare_groups=2", "rollout.max_in_flight=20", "checkpoint.keep=9"]
-    whole, _ = rl("whole", "steps=14", *keys), rl("parts", "steps=3", *keys)
-    parts, rewards = rl("parts", "steps=14", *keys), column(whole, "reward")
+    whole, _ = rl("whole", "steps=32", *keys), rl("parts", "steps=3", *keys)
+    parts, rewards = rl("parts", "steps=32", *keys), column(whole, "reward")
     backlog = json.loads((parts / "checkpoints/step_000003/checkpoint.json").read_text())["backlog"]
     assert backlog["drawn"] == 14 and len(backlog["groups"]) == 2 and column(parts, "stale_tokens")[3] > 0
-    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.1 and max(column(whole, "logprob_gap")) < 1e-4
+    assert sum(rewards[-6:]) / 6 > sum(rewards[:6]) / 6 + 0.1 and max(column(whole, "logprob_gap")) < 1e-4
     assert column(parts, "reward") == rewards and same_weights(whole, parts)
 
 
