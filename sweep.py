@@ -22,7 +22,7 @@ from nanoagentrl.config import EvalConfig, JobConfig, RlConfig, SftConfig, sourc
 from nanoagentrl.console import notice, say
 from nanoagentrl.errors import UserError
 from nanoagentrl.files import replace_text
-from nanoagentrl.options import option, parse, walk
+from nanoagentrl.options import changes, option, parse
 from nanoagentrl.report import draw_curves, write_comparison
 from nanoagentrl.scripts import run_script
 
@@ -122,9 +122,8 @@ def _stages(config: SweepConfig, label: str, setting: list[str], seed: int) -> l
         arguments = [*_split(line), *own, f"seed={seed}", _path_key("out", folder)]
         resolved = parse(_STAGES[name], arguments)
         sources(resolved.data, f"data, in the {name} stage,")
-        defaults = {key: value for key, value, _ in walk(_STAGES[name]())}
-        changes = {key: value for key, value, _ in walk(resolved) if value != defaults[key] and key != "out"}
-        stages.append(_Stage(name, arguments, folder, (stages[-1].settings if stages else {}) | {name: changes}))
+        changed = {key: value for key, value in changes(resolved).items() if key != "out"}
+        stages.append(_Stage(name, arguments, folder, (stages[-1].settings if stages else {}) | {name: changed}))
     return stages
 
 

@@ -44,6 +44,12 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.
             yield prefix + field.name, value, field
 
 
+def changes(config: Any) -> dict[str, Any]:
+    """The options that differ from their defaults. A key that a later release adds does not show up here."""
+    defaults = {key: value for key, value, _ in walk(type(config)())}
+    return {key: value for key, value, _ in walk(config) if value != defaults[key]}
+
+
 def parse(schema: type[_Config], arguments: Sequence[str], description: str | None = None) -> _Config:
     """Applies the arguments over the defaults from left to right, so that later files and keys win."""
     if {"-h", "--help"} & set(arguments):

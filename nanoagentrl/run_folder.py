@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from nanoagentrl import distributed
+from nanoagentrl import distributed, options
 from nanoagentrl.config import JobConfig
 from nanoagentrl.console import notice
 from nanoagentrl.errors import UserError
@@ -27,8 +27,7 @@ def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[P
     settings = {key: value for key, value, _ in walk(config)}
     fixed = [key for key, _, field in walk(config) if not field.metadata["resumable"]]
     # Only what was changed goes into the name, so that it stays the same when a release adds a key.
-    defaults = {key: value for key, value, _ in walk(type(config)())}
-    changed = [(key, settings[key]) for key in fixed if settings[key] != defaults[key]]
+    changed = [(key, value) for key, value in options.changes(config).items() if key in fixed]
     config.out = config.out or f"runs/{job}_{_digest(changed)[:8]}"
     out = Path(config.out)
     if distributed.RANK != 0:
