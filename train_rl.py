@@ -56,7 +56,7 @@ def compare_within_groups(groups: list[list[Trajectory]], config: RlConfig) -> d
 def main(config: RlConfig) -> None:
     with ExitStack() as stack:
         # All that can be refused comes before the weights.
-        own_objective(config.loss.function)
+        own_objective(config.loss.function)  # only to refuse a wrong name now
         problems = load_problems(sources(config.data), config.problems, config.limit)
         benchmarks = []
         if config.validation.data is not None:
@@ -92,7 +92,7 @@ def main(config: RlConfig) -> None:
             meter = metrics.Meter()
             failures, preemptions = sandbox.failures, engine.preemptions
 
-            # 1. Roll out a group of graded trajectories for each problem. Every rank ends up with all of them.
+            # 1. Sync the weights to the engine, and roll out a graded group for each problem. All ranks get all.
             with engine_awake(engine, learners, meter, "generate"):
                 groups, passed_over, rest = collect(agent, problems, config, step, backlog)
             if interrupt.requested():
