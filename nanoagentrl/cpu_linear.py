@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _SMALLEST_WEIGHT = 2**16  # oneDNN compiles a kernel for every shape, which a small layer does not repay
+_DECODED_ROWS = 32  # a hint for the layout, which serves any number of rows
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -18,8 +19,31 @@ def use_onednn(model: nn.Module) -> None:
                 layer.__class__ = _Linear
 
 
+def load_for_decoding(layer: nn.Module, weight: Tensor) -> bool:
+    """Gives a layer its weight in oneDNN's own layout, if it can use that. It then has no gradient and no `.weight`.
+
+    Otherwise every product rearranges the weight first, which for a few rows takes nearly as long as multiplying.
+    """
+    if not (isinstance(layer, _Linear) and layer.weight.is_cpu and layer.weight.dtype == torch.float32):
+        return False
+    layer.packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(layer.weight), _DECODED_ROWS)
+    layer.weight = nn.Parameter(torch.empty(0))  # a new one, since a head may share the old one with the embedding
+    return True
+
+
+def unload(model: nn.Module) -> None:
+    """Frees what `load_for_decoding` made."""
+    for layer in model.modules():
+        if isinstance(layer, _Linear):
+            layer.packed = None
+
+
 class _Linear(nn.Linear):
+    packed: Tensor | None = None
+
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.packed is not None:
+            return _times_transpose(inputs, self.packed, self.bias)
         is_float32 = inputs.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if not (inputs.is_cpu and is_float32 and inputs.numel()):
             return super().forward(inputs)
@@ -42,6 +66,6 @@ class _Product(torch.autograd.Function):
         )
 
 
-def _times_transpose(left: Tensor, right: Tensor) -> Tensor:
+def _times_transpose(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     # The operator that torch.compile emits for a linear layer.
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")

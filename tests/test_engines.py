@@ -11,14 +11,15 @@ import torch
 from helpers import SCHEMAS, VOCABULARY, plain_logprobs, plain_model
 from transformers import GenerationConfig
 
-from nanoagentrl import engines
+from nanoagentrl import cpu_linear, engines
 from nanoagentrl.config import RlConfig, RolloutConfig, VllmConfig
-from nanoagentrl.engines import Completion, Request, start_engine
+from nanoagentrl.engines import Completion, Request, cached_attention, start_engine
 from nanoagentrl.engines.sampling import sample
 from nanoagentrl.errors import UserError
 from nanoagentrl.models import read_model
 
 PROMPT = list(range(10, 310))  # longer than two of vLLM's cache blocks
+SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def started(name, folder, training=True):
@@ -185,6 +186,41 @@ def test_the_torch_engine_on_other_families(models, family, changes):
     requests = [Request(PROMPT[: 5 * length], length, [], seed=length) for length in (9, 3, 6)]
     completions = generate(started("torch", folder, training=False), *requests)
     assert max(gap(plain_model(folder), *pair) for pair in zip(requests, completions, strict=True)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_cpus_shortcuts_change_no_logprob_and_follow_a_sync(models, monkeypatch, family, tied):
+    monkeypatch.setattr(cpu_linear, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(cached_attention, "_WORTH_SHARING", 0)
+    changes = {"mistral": {"sliding_window": None}, "qwen3_moe": SMALL_EXPERTS}.get(family, {})
+    folder = models(family, tie_word_embeddings=tied, **changes)
+    engine, model = started("torch", folder, training=False), plain_model(folder)
+    requests = [Request(PROMPT[:40] + PROMPT[:n], 12 - n, [], seed=n) for n in range(5)] + [Request([7], 3, [])]
+    for _ in range(2):
+        assert max(gap(model, *pair) for pair in zip(requests, generate(engine, *requests), strict=True)) < 2e-4
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        sync(engine, model)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_requests_share_a_row_while_they_agree_and_sample_as_they_would_alone(models, monkeypatch, seed):
+    engine, draw, rows = started("torch", models(), training=False), random.Random(seed), []
+    engine._model.register_forward_hook(lambda model, inputs, output: rows.append(output.logits.shape[1]))
+    # What the engine leaves unwritten must not matter. Long requests make the cache grow under way.
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.zeros(*shape, **options) + math.nan)
+    # Two tokens to choose from, so that requests stay together for a while. Any of them may end first.
+    requests = [
+        Request(PROMPT[:20], draw.choice([1, 2, 5, 140]), [], draw.choice([0.5, 1.0]), top_k=2, seed=draw.random())
+        for _ in range(10)
+    ]
+    together = generate(engine, *requests)
+    distinct = [{tuple(c.ids[:step]) for c in together if len(c.ids) > step} for step in range(len(rows))]
+    assert rows == list(map(len, distinct)) and rows[0] == 1
+    for request, completion in zip(requests, together, strict=True):
+        (alone,) = generate(engine, request)
+        assert completion.ids == alone.ids and completion.logprobs == pytest.approx(alone.logprobs, abs=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> list[
         if top_k is not None or request.top_p < 1:
             logits[row] = _truncate(logits[row], top_k, request.top_p)
     logprobs = logits.log_softmax(dim=-1)
-    cumulative = logprobs.exp().cumsum(dim=-1)
+    cumulative = logprobs.exp().cumsum_(dim=-1)
     # The first token whose cumulative probability reaches a point in (0, total], which is never one of probability 0.
     points = torch.tensor([[1 - draw] for draw in draws], device=logits.device) * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[1] - 1)

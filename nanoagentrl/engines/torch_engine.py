@@ -2,7 +2,8 @@
 
 Each running request owns a row of one KV cache, and the rows in use are always the first ones. A new request copies
 the longest prefix that any running or recently ended request has in the cache, and computes only the rest. So a group
-computes its prompt once, and a later turn only its tool output.
+computes its prompt once, and a later turn only its tool output. Requests whose ids are the same so far
+need only one row: the others keep waiting, and sample from its logits until they draw a different token.
 """
 
 import random
@@ -13,18 +14,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
 from nanoagentrl import distributed
-from nanoagentrl.attention import can_share_prefixes, causal_attention
-from nanoagentrl.cpu_linear import use_onednn
+from nanoagentrl.attention import can_share_prefixes
+from nanoagentrl.cpu_linear import load_for_decoding, unload, use_onednn
 from nanoagentrl.engines.base import Completion, Engine, Request
+from nanoagentrl.engines.cached_attention import CACHED_ATTENTION, Batch
 from nanoagentrl.engines.sampling import sample
 from nanoagentrl.models import ModelSpec, load_weights
 from nanoagentrl.packing import common_prefix
 
-_CACHED_ATTENTION = "nanoagentrl_cached"
 _PREFILL_TOKENS = 2048  # no more requests join a step once it has this many new tokens
 _WORTH_WAITING = 16  # a request waits a step if another is about to compute this many of its tokens
 
@@ -40,17 +39,6 @@ class _Sequence:
     past: Any = None  # transformers' own cache, on the plain path
 
 
-@dataclass
-class _Batch:
-    """A step's tokens in one line: first the newest token of every row, then each row's other new tokens."""
-
-    cache: Tensor
-    rows: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    visible: Tensor  # [rows, 1, 1, longest row]
-    prefills: list[tuple[int, int, int]]  # (row, start, stop)
-
-
 class TorchEngine(Engine):
     _waiting: list[_Sequence]
     _running: list[_Sequence]
@@ -58,45 +46,46 @@ class TorchEngine(Engine):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
-        attention = _CACHED_ATTENTION if self._batched else None
+        attention = CACHED_ATTENTION if self._batched else None
         self._model = load_weights(spec, spec.dtype, attention).to(distributed.device()).eval()
-        use_onednn(self._model)
-        # On a CPU, a weight that is stored column by column multiplies a few dozen rows in about half the time.
-        self._by_column = set()
-        for name, layer in self._model.named_modules():
-            if isinstance(layer, torch.nn.Linear) and self._model.device.type == "cpu":
-                self._by_column.add(f"{name}.weight")
-                layer.weight = torch.nn.Parameter(layer.weight.detach())  # unties the head from the embedding
+        if self._batched:  # other families may read a layer's weight without calling the layer
+            use_onednn(self._model)
         self.load_weights(self._model.state_dict().items())
 
     def add(self, key: int, request: Request) -> None:
         self._waiting.append(_Sequence(key, request, list(request.ids), random.Random(request.seed)))
 
+    @torch.inference_mode()
     def remove(self, key: int) -> None:
         self._waiting = [sequence for sequence in self._waiting if sequence.key != key]
         if key in (keys := [sequence.key for sequence in self._running]):
             self._free(keys.index(key))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> dict[int, Completion]:
         logits = self._forward_batched() if self._batched else self._forward_one_by_one()
-        running = self._running
-        sampled = sample(logits, [s.request for s in running], [s.random.random() for s in running])
-        for sequence, new in zip(running, sampled, strict=True):
+        row_with = {tuple(sequence.ids): row for row, sequence in enumerate(self._running)}
+        twins = [sequence for sequence in self._waiting if tuple(sequence.ids) in row_with]
+        served, rows = self._running + twins, [*range(len(logits)), *(row_with[tuple(s.ids)] for s in twins)]
+        sampled = sample(logits[rows], [s.request for s in served], [s.random.random() for s in served])
+        for sequence, new in zip(served, sampled, strict=True):
             sequence.computed, new.cached_tokens = len(sequence.ids), sequence.reused
             sequence.ids += new.ids
-        return {sequence.key: new for sequence, new in zip(running, sampled, strict=True)}
+        return {sequence.key: new for sequence, new in zip(served, sampled, strict=True)}
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         own = self._model.state_dict(keep_vars=True)
         for name, tensor in weights:
-            own[name].data = (tensor.T.contiguous().T if name in self._by_column else tensor).to(own[name])
+            layer, _, kind = name.rpartition(".")
+            if not (kind == "weight" and load_for_decoding(self._model.get_submodule(layer), tensor)):
+                own[name].data = tensor.to(own[name])
         self._forget()
 
     def sleep(self) -> None:
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
+        unload(self._model)
         self._forget()
 
     def wake(self) -> None:
@@ -119,12 +108,13 @@ class TorchEngine(Engine):
         longest = max(len(s.ids) for s in running)
         self._reserve(len(running), longest)
         visible = torch.arange(longest, device=device) <= positions[: len(running), None, None, None]
+        shared = common_prefix(min(s.ids for s in running), max(s.ids for s in running))
         return self._model(
             input_ids=ids[None],
             position_ids=positions[None],
             use_cache=False,
             logits_to_keep=torch.arange(len(running), device=device),
-            batch=_Batch(self._cache, rows, positions, visible, prefills),
+            batch=Batch(self._cache, rows, positions, visible, shared, prefills),
         ).logits[0]
 
     def _forward_one_by_one(self) -> Tensor:
@@ -146,14 +136,17 @@ class TorchEngine(Engine):
         cached = [*self._ended, *((s.ids[: s.computed], self._cache[:, :, row]) for row, s in enumerate(self._running))]
         for sequence in waiting:
             context = sequence.ids[:-1]  # the last token is always computed, for its logits
+            if any(sequence.ids == other.ids for other in self._running):
+                sequence.reused = len(context)
+                self._waiting.append(sequence)
+                continue
             matches = ((common_prefix(context, ids), source) for ids, source in cached)
             reused, source = max(matches, key=lambda match: match[0], default=(0, None))
             is_full = sum(len(s.ids) - s.computed for s in joined) >= _PREFILL_TOKENS
             if is_full or any(common_prefix(context, s.ids) >= reused + _WORTH_WAITING for s in joined):
                 self._waiting.append(sequence)
                 continue
-            if source is not None:
-                self._cache[:, :, len(self._running), :, :reused] = source[:, :, :, :reused]
+            self._fill(len(self._running), source, reused)
             sequence.reused = sequence.computed = reused
             self._running.append(sequence)
             joined.append(sequence)
@@ -177,30 +170,12 @@ class TorchEngine(Engine):
         tokens = old.shape[4] if tokens <= old.shape[4] else tokens + max(128, tokens // 4)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         shape = (config.num_hidden_layers, 2, max(rows, old.shape[2]), config.num_key_value_heads, tokens, head_size)
-        # Zeros, because a masked NaN would still spoil the sum.
-        self._cache = torch.zeros(shape, dtype=self._model.dtype, device=self._model.device)
-        if old.numel():
-            self._cache[:, :, : old.shape[2], :, : old.shape[4]] = old
+        # On a CPU, a row takes no memory until it is filled.
+        self._cache = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
+        for row, sequence in enumerate(self._running):
+            self._fill(row, old[:, :, row], sequence.computed)
 
-
-def _cached_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, batch: _Batch, **_: Any
-) -> tuple[Tensor, None]:
-    keys, values = batch.cache[module.layer_idx]  # each [rows, KV heads, tokens, head size]
-    keys[batch.rows, :, batch.positions] = key[0].transpose(0, 1)
-    values[batch.rows, :, batch.positions] = value[0].transpose(0, 1)
-    rows, longest = batch.visible.shape[0], batch.visible.shape[-1]
-    newest, *others = query.split([rows, *(stop - start for _, start, stop in batch.prefills)], dim=2)
-    # The query heads that share a KV head go in as a short sequence, so the cache is read in place.
-    grouped = newest[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-    decoded = scaled_dot_product_attention(
-        grouped, keys[:rows, :, :longest], values[:rows, :, :longest], batch.visible, scale=scaling
-    )
-    outputs = [decoded.flatten(1, 2)]  # each [tokens, heads, head size]
-    for queries, (row, _start, stop) in zip(others, batch.prefills, strict=True):
-        output = causal_attention(queries, keys[None, row, :, :stop], values[None, row, :, :stop], scaling)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)[None], None
-
-
-AttentionInterface.register(_CACHED_ATTENTION, _cached_attention)
+    def _fill(self, row: int, source: Tensor | None, tokens: int) -> None:
+        if source is not None:
+            self._cache[:, :, row, :, :tokens] = source[:, :, :, :tokens]
+        self._cache[:, :, row, :, tokens:] = 0  # a masked NaN would still spoil the sum
