@@ -40,15 +40,15 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
-    # Not every kernel takes grouped queries, and the fallback for those that do not is quadratic in memory.
-    groups = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    if visible is not None:
-        return scaled_dot_product_attention(query, key, value, visible, scale=scale)
-    if query.shape[2] == key.shape[2]:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    if not query.is_cpu:
+        # Not every kernel takes grouped queries, and the fallback for those that do not is quadratic in memory.
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    is_causal = visible is None and query.shape[2] == key.shape[2]
+    if visible is None and not is_causal:
+        visible = causal_lower_right(query.shape[2], key.shape[2])
     return scaled_dot_product_attention(
-        query, key, value, causal_lower_right(query.shape[2], key.shape[2]), scale=scale
+        query, key, value, visible, is_causal=is_causal, scale=scale, enable_gqa=query.is_cpu
     )
 
 

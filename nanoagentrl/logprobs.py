@@ -35,11 +35,10 @@ class Scorer(nn.Module):
         output = self.model.base_model(input_ids=ids[None], position_ids=positions[None], use_cache=False, **packed)
         hidden = output.last_hidden_state[0].index_select(0, sources)
         rows = max(1, _LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features)
-        # Autograd would keep every chunk's softmax, so each is computed again in the backward pass.
-        chunks = [
-            checkpoint(self._score, some_hidden, some_targets, temperature, entropy, use_reentrant=False)
-            for some_hidden, some_targets in zip(hidden.split(rows), targets.split(rows), strict=True)
-        ]
+        *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+        # Autograd would keep every chunk's softmax, so all but the one that it needs first are computed again.
+        chunks = [checkpoint(self._score, *chunk, temperature, entropy, use_reentrant=False) for chunk in earlier]
+        chunks.append(self._score(*last, temperature, entropy))
         return torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks])
 
     def _score(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:

@@ -238,7 +238,8 @@ def saved_for_backward(policy, tokens):
     return sum(size for address, size in storages.items() if address not in weights)
 
 
-def test_trap_21_autograd_keeps_neither_logits_nor_attention_masks(models):
+def test_trap_21_autograd_keeps_one_chunk_of_logits_and_no_attention_masks(models, monkeypatch):
+    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 20 * 20000)
     wide = load_policy(models(vocab_size=20000), micro_batch_tokens=10**6)
     assert saved_for_backward(wide, 400) < 400 * 20000 * 4 / 4
     narrow = load_policy(models(), micro_batch_tokens=10**6)
