@@ -109,13 +109,14 @@ def measure(workload: Workload, side: str, options: argparse.Namespace) -> None:
     }
     print(f"\n{workload.name}: {side}", flush=True)
     if side == "ours":
-        config = parse(RlConfig, [*keys, *options.overrides])
+        overrides = [*([] if _ON_GPU else workload.ours_on_cpu), *options.overrides]
+        config = parse(RlConfig, [*keys, *overrides])
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that this process holds none of a GPU's memory
             limit = pool.submit(matmul_flops, config).result()
-        run(sys.executable, "train_rl.py", *keys, *options.overrides)
+        run(sys.executable, "train_rl.py", *keys, *overrides)
         for saved in ("checkpoints", "model"):
             shutil.rmtree(out / saved, ignore_errors=True)
-        record = {"changes": options.overrides, "matmul_flops": limit, "weights": weight_counts(config.model)}
+        record = {"changes": overrides, "matmul_flops": limit, "weights": weight_counts(config.model)}
     elif side == "trl":
         changes = ({} if _ON_GPU else workload.trl_on_cpu) | options.trl
         run(options.trl_python, "bench/trl_side.py", json.dumps(changes), *keys)

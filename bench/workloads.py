@@ -88,6 +88,7 @@ class Workload:
     cold_start: list[str] | None = None  # arguments of train_sft.py. None: the model is used as it is.
     conversations: Callable[[], list[Row]] | None = None  # None: `cold_start` names the data
     continues: str | None = None  # the workload whose checkpoint the cold start begins from
+    ours_on_cpu: list[str] = field(default_factory=list)  # keys of train_rl.py that suit this workload
     trl_on_cpu: dict[str, Any] = field(default_factory=dict)  # settings of GRPOConfig that suit this workload
 
     @property
@@ -122,6 +123,7 @@ WORKLOADS = {
             "long_answers",
             ["tools.names=[]", "rollout.max_prompt_tokens=128", "rollout.max_response_tokens=384"],
             problems=_open_questions,
+            ours_on_cpu=["policy.micro_batch_tokens=512"],  # with no prefix to share, more only takes more memory
             trl_on_cpu=_CONTINUOUS,
         ),
         # Three calls in a row, each of which needs the result of the one before.
@@ -129,6 +131,7 @@ WORKLOADS = {
             "slow_tools",
             [_FETCH, "rollout.max_prompt_tokens=256", "rollout.max_response_tokens=256", "rollout.max_turns=4"],
             problems=_trail_problems,
+            ours_on_cpu=["policy.micro_batch_tokens=1024"],  # each micro-batch computes the prompt again
             cold_start=[_FETCH, "batch.size=3", "optimizer.lr=2e-4", "validation.share=0", "checkpoint.every=50"],
             conversations=_trail_conversations,
             continues="tool_math",  # which knows the format of a call already
