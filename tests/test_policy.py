@@ -239,7 +239,7 @@ def saved_for_backward(policy, tokens):
 
 
 def test_trap_21_autograd_keeps_one_chunk_of_logits_and_no_attention_masks(models, monkeypatch):
-    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 20 * 20000)
+    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 4 * 20000)
     wide = load_policy(models(vocab_size=20000), micro_batch_tokens=10**6)
     assert saved_for_backward(wide, 400) < 400 * 20000 * 4 / 4
     narrow = load_policy(models(), micro_batch_tokens=10**6)
