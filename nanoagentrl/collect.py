@@ -8,18 +8,20 @@ starts others in place of those whose answers are all right or all wrong: DAPO's
 import asyncio
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import compress, count
 from typing import Any
 
 from nanoagentrl import distributed, interrupt
 from nanoagentrl.batches import shuffled
 from nanoagentrl.branching import branch
-from nanoagentrl.config import RlConfig
+from nanoagentrl.config import RlConfig, RolloutConfig
 from nanoagentrl.console import progress
 from nanoagentrl.data import Problem, mix
 from nanoagentrl.engines import Completion
 from nanoagentrl.rollout import Agent, Attempt, Episode, rollout
 from nanoagentrl.trajectory import Trajectory
+
+_LAST_SHARE = 0.01  # of rollout.max_response_tokens: sampling this much costs less than computing a cache again
 
 
 @dataclass
@@ -126,7 +128,18 @@ async def _advance(
             ends = asyncio.as_completed(tasks)
             while sum(group.complete for group in groups) < enough or not all(group.complete for group in due):
                 await next(ends)
+            await asyncio.gather(*compress(tasks, (_is_about_to_end(group, agent.config) for group in groups)))
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _is_about_to_end(group: Group, config: RolloutConfig) -> bool:
+    """Rollouts that start together reach the token limit together, so a step often stops a token before they do."""
+    nearly_all = (1 - _LAST_SHARE) * config.max_response_tokens
+    running = [episode for episode in group.episodes if not episode.ended]
+    return bool(running) and all(
+        not episode.turn.stopped and episode.trajectory.response_tokens + len(episode.turn.ids) >= nearly_all
+        for episode in running
+    )

@@ -61,6 +61,14 @@ def test_a_long_group_is_carried_over_with_its_tokens_until_it_is_due():
     assert long.logprobs[long.prompt_tokens :] == [-0.5] * 100
 
 
+@pytest.mark.parametrize(("first", "finished"), [(496, True), (490, False)])
+def test_a_group_within_a_hundredth_of_its_limit_is_not_cut_off(first, finished):
+    agent, problems = writer([first, 600], max_response_tokens=500)
+    (taken,), _, backlog = collect(agent, problems, config_for(1, spare_groups=1), 0, Backlog())
+    (left,) = backlog.groups
+    assert {taken[0].index, left.index} == {0, 1} and left.complete == finished
+
+
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.lists(st.integers(1, 30), min_size=20, max_size=20), st.integers(0, 3), st.integers(1, 3), st.integers(1, 9))
 def test_no_group_is_lost_repeated_or_too_old(lengths, spare, staleness, in_flight):
