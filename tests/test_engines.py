@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import torch
 from helpers import SCHEMAS, VOCABULARY, plain_logprobs, plain_model
+from test_policy import FAMILIES
 from transformers import GenerationConfig
 
 from nanoagentrl import cpu_linear, engines
@@ -19,7 +20,6 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.models import read_model
 
 PROMPT = list(range(10, 310))  # longer than two of vLLM's cache blocks
-SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def started(name, folder, training=True):
@@ -181,7 +181,8 @@ def test_the_highest_logprobs_are_reported_where_asked_for(ready):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
-def test_the_torch_engine_on_other_families(models, family, changes):
+def test_the_torch_engine_on_other_families(models, monkeypatch, family, changes):
+    monkeypatch.setattr(cpu_linear, "_SMALLEST_WEIGHT", 0)
     folder = models(family, **changes)
     requests = [Request(PROMPT[: 5 * length], length, [], seed=length) for length in (9, 3, 6)]
     completions = generate(started("torch", folder, training=False), *requests)
@@ -193,8 +194,7 @@ def test_the_torch_engine_on_other_families(models, family, changes):
 def test_the_cpus_shortcuts_change_no_logprob_and_follow_a_sync(models, monkeypatch, family, tied):
     monkeypatch.setattr(cpu_linear, "_SMALLEST_WEIGHT", 0)
     monkeypatch.setattr(cached_attention, "_WORTH_SHARING", 0)
-    changes = {"mistral": {"sliding_window": None}, "qwen3_moe": SMALL_EXPERTS}.get(family, {})
-    folder = models(family, tie_word_embeddings=tied, **changes)
+    folder = models(family, **FAMILIES[family] | {"tie_word_embeddings": tied})
     engine, model = started("torch", folder, training=False), plain_model(folder)
     requests = [Request(PROMPT[:40] + PROMPT[:n], 12 - n, [], seed=n) for n in range(5)] + [Request([7], 3, [])]
     for _ in range(2):

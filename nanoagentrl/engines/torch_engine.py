@@ -48,8 +48,7 @@ class TorchEngine(Engine):
         self._batched = can_share_prefixes(spec.config)
         attention = CACHED_ATTENTION if self._batched else None
         self._model = load_weights(spec, spec.dtype, attention).to(distributed.device()).eval()
-        if self._batched:  # other families may read a layer's weight without calling the layer
-            use_onednn(self._model)
+        use_onednn(self._model)
         self.load_weights(self._model.state_dict().items())
 
     def add(self, key: int, request: Request) -> None:
@@ -65,8 +64,8 @@ class TorchEngine(Engine):
     def step(self) -> dict[int, Completion]:
         logits = self._forward_batched() if self._batched else self._forward_one_by_one()
         row_with = {tuple(sequence.ids): row for row, sequence in enumerate(self._running)}
-        twins = [sequence for sequence in self._waiting if tuple(sequence.ids) in row_with]
-        served, rows = self._running + twins, [*range(len(logits)), *(row_with[tuple(s.ids)] for s in twins)]
+        served = [sequence for sequence in self._running + self._waiting if tuple(sequence.ids) in row_with]
+        rows = [row_with[tuple(sequence.ids)] for sequence in served]
         sampled = sample(logits[rows], [s.request for s in served], [s.random.random() for s in served])
         for sequence, new in zip(served, sampled, strict=True):
             sequence.computed, new.cached_tokens = len(sequence.ids), sequence.reused
@@ -78,7 +77,8 @@ class TorchEngine(Engine):
         own = self._model.state_dict(keep_vars=True)
         for name, tensor in weights:
             layer, _, kind = name.rpartition(".")
-            if not (kind == "weight" and load_for_decoding(self._model.get_submodule(layer), tensor)):
+            can_pack = self._batched and kind == "weight"  # other families may read a weight without calling its layer
+            if not (can_pack and load_for_decoding(self._model.get_submodule(layer), tensor)):
                 own[name].data = tensor.to(own[name])
         self._forget()
 
