@@ -1,0 +1,15 @@
+# The lab's cold start. examples/lab/build.py writes the model and the data.
+model: runs/lab/untrained
+data: runs/lab/data/real.jsonl
+out: runs/lab/sft
+steps: 1000
+tools:
+  names: [examples/lab/world.py:check]
+batch:
+  size: 32
+optimizer:
+  lr: 3.0e-3
+validation:
+  every: 100
+checkpoint:
+  every: 1000

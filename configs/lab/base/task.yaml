@@ -1,0 +1,13 @@
+# What RL and evaluation share in the lab.
+engine: torch  # vLLM takes longer to start than so small a model takes to train
+tools:
+  names: [examples/lab/world.py:check]
+problems:
+  kind: custom
+grader:
+  function: examples/lab/world.py:grade
+rollout:
+  max_prompt_tokens: 32
+  max_response_tokens: 64
+  max_turns: 5
+  max_in_flight: 256
