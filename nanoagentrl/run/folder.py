@@ -1,7 +1,6 @@
 """The folder that a run owns. The same command may come back to it, and no other may write there."""
 
 import fcntl
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +9,11 @@ from typing import Any
 
 from nanoagentrl.config import JobConfig, sources
 from nanoagentrl.errors import UserError
+from nanoagentrl.run._fingerprints import digest, fixed_keys, out_of, settings_of, weight_samples
+from nanoagentrl.run.finished import AlreadyFinished, _has_only_its_model, _refuse_more_work
 from nanoagentrl.support import distributed, options
 from nanoagentrl.support.console import notice
 from nanoagentrl.support.files import read_object, replace_text
-from nanoagentrl.support.options import walk
 
 _VERSION = 1
 _RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter", "trajectories*", "summary.json")
@@ -22,25 +22,27 @@ _RESULTS = ("metrics.jsonl", "checkpoints", "model", "adapter", "trajectories*",
 @contextmanager
 def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[Path]:
     """Claims `out` for this run, or for resuming it. `inputs` are the rows that it reads."""
-    fixed = [key for key, _, field in walk(config) if not field.metadata["resumable"]]
-    # Only what was changed goes into the name, so that it stays the same when a release adds a key.
-    changed = [(key, value) for key, value in options.changes(config).items() if key in fixed]
-    config.out = config.out or f"runs/{job}_{_digest(changed)[:8]}"
+    config.out = out_of(job, config)
     out = Path(config.out)
     if distributed.RANK != 0:
-        distributed.gather([])
+        if any(distributed.gather([])):  # the first rank's word on whether the run is finished
+            raise AlreadyFinished(out)
         yield out
         return
-    record = {
+    record: dict[str, Any] = {
         "version": _VERSION,
         "job": job,
-        "settings": _settings(config),
-        "data": _digest(inputs),
-        "model": _digest(_weight_samples(Path(config.model))),
+        "settings": settings_of(config),
+        "data": digest(inputs),
+        "model": digest(weight_samples(Path(config.model))),
     }
     with _lock(out):
         if any(any(out.glob(pattern)) for pattern in _RESULTS) or _has_foreign_config(out):
-            _check_same_run(out, record, fixed, type(config))
+            before = _check_same_run(out, record, fixed_keys(config), type(config))
+            if job != "eval" and _has_only_its_model(out):
+                _refuse_more_work(out, before, record["settings"])
+                distributed.gather([True])
+                raise AlreadyFinished(out)
         replace_text(out / "run.json", [json.dumps(record, indent=2)])
         replace_text(out / "config.yaml", [options.to_yaml(config)])
         notice(f"Writing to {out}.")
@@ -67,21 +69,18 @@ def _earlier_record(out: Path, record: dict[str, Any], schema: type[JobConfig]) 
             f"{damage} Nor can config.yaml stand in: {error} Restore one, or choose another `out`."
         ) from error
     notice(f"{damage} Going by config.yaml, which cannot tell whether the data or the model have changed.")
-    return record | {"settings": _settings(earlier)}
+    return record | {"settings": settings_of(earlier)}
 
 
-def _settings(config: JobConfig) -> dict[str, Any]:
-    return {key: value for key, value, _ in walk(config)}
-
-
-def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema: type[JobConfig]) -> None:
+def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema: type[JobConfig]) -> dict[str, Any]:
+    """Gives the settings that the run last started with."""
     earlier = _earlier_record(out, record, schema)
     remedy = "Choose another `out` for a new run."
     if earlier["version"] > _VERSION:
         raise UserError(f"{out} was written by a newer nanoagentrl. Upgrade to resume it.")
     if earlier["job"] != record["job"]:
         raise UserError(f"{out} holds a run of another script ({earlier['job']}). {remedy}")
-    before = _settings(schema()) | earlier["settings"]  # the release that wrote it may not have had every key
+    before = settings_of(schema()) | earlier["settings"]  # the release that wrote it may not have had every key
     changes = {
         key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
         for key, value in record["settings"].items()
@@ -101,6 +100,7 @@ def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema:
             raise UserError(f"{out} holds a different run: the {part} has changed since it started. {remedy}")
     for change in changes.values():
         notice(f"Changed since this run last started: {change}.")
+    return before
 
 
 def _is_only_read_differently(out: Path, earlier: dict[str, Any]) -> bool:
@@ -126,19 +126,3 @@ def _lock(out: Path) -> Iterator[None]:
             except (BlockingIOError, PermissionError):
                 raise UserError(f"Another process is writing to {out}. Wait for it, or choose another `out`.") from None
         yield
-
-
-def _weight_samples(folder: Path) -> Iterator[str]:
-    """Enough of a local model's files to tell that it was trained further, without reading gigabytes."""
-    for path in sorted(folder.glob("*.safetensors")):
-        with open(path, "rb") as file:
-            for part in range(256):
-                file.seek(path.stat().st_size * part // 256)
-                yield file.read(256).hex()
-
-
-def _digest(values: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        digest.update(json.dumps(value, default=str).encode())
-    return digest.hexdigest()

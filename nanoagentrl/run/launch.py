@@ -14,8 +14,9 @@ import torch
 
 from nanoagentrl.engines.vllm_engine import must_skip_teardown
 from nanoagentrl.errors import UserError
+from nanoagentrl.run.finished import AlreadyFinished
 from nanoagentrl.support import distributed, interrupt
-from nanoagentrl.support.console import notice, write_line
+from nanoagentrl.support.console import notice, say, write_line
 
 _Config = TypeVar("_Config")
 _EXIT_SECONDS = 20
@@ -32,7 +33,10 @@ def launch(main: Callable[[_Config], None], config: _Config) -> NoReturn:
     status = 1
     try:
         with distributed.joined():
-            main(config)
+            try:
+                main(config)
+            except AlreadyFinished as finished:
+                say(str(finished))
         status = 0
     except interrupt.Interrupted as stop:
         status = stop.status

@@ -1,0 +1,43 @@
+"""What a run is recognised by. It imports nothing heavy."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nanoagentrl.config import JobConfig
+from nanoagentrl.support.options import changes, walk
+
+
+def settings_of(config: JobConfig) -> dict[str, Any]:
+    return {key: value for key, value, _ in walk(config)}
+
+
+def fixed_keys(config: JobConfig) -> list[str]:
+    """Those that may not change when the run is resumed."""
+    return [key for key, _, field in walk(config) if not field.metadata["resumable"]]
+
+
+def out_of(job: str, config: JobConfig) -> str:
+    """`out`, or else a folder that is named after the config."""
+    fixed = fixed_keys(config)
+    # Only what was changed goes into the name, so that it stays the same when a release adds a key.
+    changed = [(key, value) for key, value in changes(config).items() if key in fixed]
+    return config.out or f"runs/{job}_{digest(changed)[:8]}"
+
+
+def weight_samples(folder: Path) -> Iterator[str]:
+    """Enough of a local model's files to tell that it was trained further, without reading gigabytes."""
+    for path in sorted(folder.glob("*.safetensors")):
+        with open(path, "rb") as file:
+            for part in range(256):
+                file.seek(path.stat().st_size * part // 256)
+                yield file.read(256).hex()
+
+
+def digest(values: Iterable[Any]) -> str:
+    total = hashlib.sha256()
+    for value in values:
+        total.update(json.dumps(value, default=str).encode())
+    return total.hexdigest()
