@@ -3,29 +3,34 @@
 python sweep.py configs/sweep/laptop.yaml configs/sweep/clip_high.yaml
 python sweep.py rl=configs/demo/rl.yaml eval=configs/demo/eval.yaml grid.optimizer.lr=[3e-6,1e-5] out=runs/rates
 
-A run has up to three stages: sft, rl and eval. The first that is given gets the setting, and each hands its model to
-the next. The same command resumes a sweep, and tries its failed runs again.
+A run has up to three stages: sft, rl and eval. One of them gets the setting, and each hands its model to the next.
+The same command resumes a sweep, and tries its failed runs again.
 """
 
+import hashlib
 import json
 import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from nanoagentrl.config import EvalConfig, JobConfig, RlConfig, RolloutJobConfig, SftConfig, sources
 from nanoagentrl.errors import UserError
-from nanoagentrl.report import comparison, draw_curves, write_comparison
+from nanoagentrl.report.conclusion import Finished, conclude
+from nanoagentrl.run.finished import folder_of, is_finished, remove_checkpoints
+from nanoagentrl.sandbox._host import cores
 from nanoagentrl.support.console import notice, say
-from nanoagentrl.support.files import read_object, replace_text
+from nanoagentrl.support.files import Row, read_object, replace_text
 from nanoagentrl.support.options import changes, option, parse
-from nanoagentrl.support.scripts import run_main, run_script
+from nanoagentrl.support.pool import Job, Share, run_side_by_side, share_out
+from nanoagentrl.support.scripts import run_main, run_script, shipped
 
 _STAGES: dict[str, type[JobConfig]] = {"sft": SftConfig, "rl": RlConfig, "eval": EvalConfig}
+_SHARED = "_shared"  # the folder of the stages before `vary`. No setting's folder starts with an underscore.
 
 
 @dataclass
@@ -37,20 +42,28 @@ class SweepConfig:
     sft: str | None = option(None, "The arguments of train_sft.py. null: no such stage.")
     rl: str | None = option(None, "The same for train_rl.py.")
     eval: str | None = option(None, "The same for eval.py.")
-    prepare: list[str] = option([], "What all runs need first: sft, rl, eval or curate, with its arguments.")
+    prepare: list[str] = option([], "What all runs need first: sft, rl, eval, curate or FILE.py, with its arguments.")
     metrics: list[str] = option(["accuracy", "entropy"], "Keys of metrics.jsonl for the table, besides the scores.")
     ranks: int = option(1, "Processes for each stage, such as one for each GPU.", at_least=1)
+    jobs: int = option(1, "Runs side by side, each with its share of the cores, or its own GPUs.", at_least=1)
+    vary: str | None = option(
+        None, "The stage that gets the setting. Earlier ones are shared. null: the first.", choices=tuple(_STAGES)
+    )
+    keep_checkpoints: bool = option(True, "false: a finished stage or preparation keeps only its model.")
+    primary: str | None = option(None, "The measure that decides the question, as the table names it.")
+    independent: bool = option(False, "Give each setting seeds of its own, and compare them unpaired.")
 
     def __post_init__(self) -> None:
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
             raise UserError(f"seeds is {self.seeds}, but must hold at least one seed, and none twice.")
+        if self.vary in _STAGES and getattr(self, self.vary) is None:
+            raise UserError(
+                f"vary is {self.vary}, but there is no such stage. Set {self.vary}=FILE.yaml, or vary=null."
+            )
 
 
 @dataclass
-class _Stage:
-    name: str
-    arguments: list[str]
-    folder: Path
+class _Stage(Job):
     settings: dict[str, Any]  # what differs from the defaults, here and in the stages before
 
     @property
@@ -63,7 +76,7 @@ class _Stage:
     @property
     def was_cut_short(self) -> bool:
         """It began and left no result. A user's function can end a job with any status, through os._exit()."""
-        result = "summary.json" if self.name == "eval" else "model"
+        result = "summary.json" if self.command == "eval" else "model"
         return (self.folder / "run.json").exists() and not (self.folder / result).exists()
 
 
@@ -73,28 +86,82 @@ def main(config: SweepConfig) -> None:
     # All that can be refused comes before the first run. Seed by seed, so that an unfinished sweep is a fair one.
     settings, preparations = _settings(config), [_preparation(line) for line in config.prepare]
     runs = {(label, seed): _stages(config, label, settings[label], seed) for seed in config.seeds for label in settings}
-    if not all(stage.done for stages in runs.values() for stage in stages):
+    shares = share_out(config.jobs, config.ranks, cores()) if config.jobs > 1 else []
+    stages = {stage.folder: stage for run in runs.values() for stage in run}  # a shared stage counts once
+
+    if not all(stage.done for stage in stages.values()):
         for command, *arguments in preparations:
-            if run_script(command, arguments, 1 if command == "curate" else config.ranks):
-                raise UserError(f"All runs need what `{command}` was to prepare, so none was started.")
+            _prepare(config, command, arguments)
+    failures = _run(config, stages, shares)
 
-    finished: dict[str, dict[int, list[Path]]] = {label: {} for label in settings}
-    failures = []
-    for (label, seed), stages in runs.items():
-        for stage in (stage for stage in stages if not stage.done):
-            status = run_script(stage.name, stage.arguments, config.ranks)
-            if status or stage.was_cut_short:
-                failures.append(f"{stage.folder} (status {status}{'' if status else ', but no result'})")
-                notice(f"Failed: {failures[-1]}. Going on with the next run.")
-                break
-            replace_text(stage.folder / "done.json", [json.dumps(stage.settings)])
-        else:
-            finished[label][seed] = [stage.folder for stage in stages]
-
-    if any(finished.values()):
-        _conclude(config, finished, failures)
+    finished: Finished = {label: {} for label in settings}
+    for (label, seed), run in runs.items():
+        if not any(stage.folder in failures for stage in run):
+            finished[label][seed] = [stage.folder for stage in run]
+    failed, errors = list(failures.values()), []
     if failures:
-        raise UserError(f"{len(failures)} of {len(runs)} runs failed, and are not in the table: {', '.join(failures)}.")
+        lost = len(runs) - sum(map(len, finished.values()))
+        errors.append(f"{lost} of {len(runs)} runs failed, and are not in the table: {', '.join(failed)}.")
+    if any(finished.values()):
+        rows = conclude(Path(config.out), finished, failed, config.metrics, config.primary, not config.independent)
+        errors += _missing_measures(config, rows)
+    if errors:
+        raise UserError(" ".join(errors))
+
+
+def _prepare(config: SweepConfig, command: str, arguments: list[str]) -> None:
+    job = parse(_STAGES[command], arguments) if command in _STAGES else None
+    training = job if isinstance(job, SftConfig | RlConfig) and not job.check else None
+    if training and is_finished(training):
+        return say(f"{folder_of(training)} is prepared already.")
+    if run_script(command, arguments, config.ranks if job else 1):
+        raise UserError(f"All runs need what `{command}` was to prepare, so none was started.")
+    if training and not config.keep_checkpoints:
+        remove_checkpoints(folder_of(training))
+
+
+def _run(config: SweepConfig, stages: dict[Path, _Stage], shares: list[Share]) -> dict[Path, str]:
+    """Runs the stages that are not done, and describes those that failed, by folder."""
+    failures: dict[Path, str] = {}
+
+    def judge(job: Job, status: int) -> bool:
+        stage = stages[job.folder]
+        if status or stage.was_cut_short:
+            failures[stage.folder] = f"{stage.folder} (status {status}{'' if status else ', but no result'})"
+            notice(f"Failed: {failures[stage.folder]}. Going on with the next run.")
+            return False
+        replace_text(stage.folder / "done.json", [json.dumps(stage.settings)])
+        tidy(stage)
+        return True
+
+    def tidy(stage: _Stage) -> None:
+        if stage.done and not config.keep_checkpoints:
+            remove_checkpoints(stage.folder)
+
+    for stage in stages.values():  # an earlier call may have kept them
+        tidy(stage)
+    left: list[Job] = [stage for stage in stages.values() if not stage.done]
+    if shares:
+        run_side_by_side(left, shares, config.ranks, judge)
+    else:
+        for job in left:
+            if failures.keys().isdisjoint(job.needs):
+                judge(job, run_script(job.command, job.arguments, config.ranks))
+    return {folder: failures[folder] for folder in stages if folder in failures}  # in the same order for any `jobs`
+
+
+def _missing_measures(config: SweepConfig, rows: list[Row]) -> list[str]:
+    """A missing metric gets a notice. A missing primary measure is an error, which this gives."""
+    measures = list(dict.fromkeys(row["measure"] for row in rows))
+    for key in config.metrics:
+        if config.rl is not None and f"training {key}" not in measures:
+            notice(f"metrics has {key}, which no run logged. docs/outputs.md lists the keys.")
+    if config.primary is None or config.primary in measures:
+        return []
+    return [
+        f"primary is {config.primary!r}, which no run measured. Choose one of: {', '.join(map(repr, measures))}. "
+        "The finished runs are kept."
+    ]
 
 
 def _settings(config: SweepConfig) -> dict[str, list[str]]:
@@ -124,54 +191,43 @@ def _axes(grid: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, list[An
 
 def _stages(config: SweepConfig, label: str, setting: list[str], seed: int) -> list[_Stage]:
     stages: list[_Stage] = []
-    for name, line in ((name, line) for name, line in asdict(config).items() if name in _STAGES and line is not None):
-        folder = Path(config.out, _folder_name(label), f"seed_{seed}", name)
-        own = [_path_key("model", stages[-1].folder / "model")] if stages else setting
-        arguments = [*_split(line), *own, f"seed={seed}", _path_key("out", folder)]
+    names = [name for name in _STAGES if getattr(config, name) is not None]
+    varied = config.vary or names[0]
+    for name in names:
+        is_shared = names.index(name) < names.index(varied)
+        folder = Path(config.out, _SHARED if is_shared else _folder_name(label), f"seed_{seed}", name)
+        arguments = _split(getattr(config, name))
+        if stages:
+            arguments.append(_path_key("model", stages[-1].folder / "model"))
+        if name == varied:
+            arguments += setting
+        stage_seed = _own_seed(label, seed) if config.independent and not is_shared else seed
+        arguments += [f"seed={stage_seed}", _path_key("out", folder)]
         resolved = parse(_STAGES[name], arguments)
         plays_seeds = isinstance(resolved, RolloutJobConfig) and resolved.environment.is_on()
         if not plays_seeds:
             sources(resolved.data, f"data, in the {name} stage,")
         changed = {key: value for key, value in changes(resolved).items() if key != "out"}
-        stages.append(_Stage(name, arguments, folder, (stages[-1].settings if stages else {}) | {name: changed}))
+        so_far = (stages[-1].settings if stages else {}) | {name: changed}
+        stages.append(_Stage(name, arguments, folder, [stage.folder for stage in stages], so_far))
     return stages
+
+
+def _own_seed(label: str, seed: int) -> int:
+    """It goes by the setting's name and not by its place, so it stays the same when settings are added."""
+    return int.from_bytes(hashlib.sha256(f"{label}/{seed}".encode()).digest()[:4]) // 2
 
 
 def _preparation(line: str) -> list[str]:
     command, *arguments = _split(line) or [""]
     if command in _STAGES:
         parse(_STAGES[command], arguments)
+    elif command.endswith(".py"):
+        if not shipped(command).is_file():
+            raise UserError(f"prepare has {line!r}, but there is no file {command}. Check the path.")
     elif command != "curate":
-        raise UserError(f"prepare has {line!r}, but each entry must start with sft, rl, eval or curate.")
+        raise UserError(f"prepare has {line!r}, but each entry must start with sft, rl, eval, curate or FILE.py.")
     return [command, *arguments]
-
-
-def _conclude(config: SweepConfig, finished: dict[str, dict[int, list[Path]]], failures: list[str]) -> None:
-    out = Path(config.out)
-    results = {
-        label: {seed: comparison.measures(folders, config.metrics) for seed, folders in seeds.items()}
-        for label, seeds in finished.items()
-    }
-    rows = comparison.compare(results)
-    replace_text(out / "results.json", [json.dumps({"version": 1, "rows": rows, "failed": failures}, indent=2)])
-    table = comparison.table(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [table[0], ["-" * width for width in widths], *table[1:]]
-    text = "".join("| " + " | ".join(map(str.ljust, line, widths)) + " |\n" for line in lines)
-    replace_text(out / "table.md", [text])
-
-    # The cold start's steps are not RL's, and do not belong on the same axis.
-    drawn = {
-        label: [f for folders in seeds.values() for f in folders if f.name != "sft" or config.rl is None]
-        for label, seeds in finished.items()
-    }
-    write_comparison(out / "report.html", drawn, table)
-    if image := draw_curves(drawn, only=["accuracy", "entropy", "tool calls per rollout"]):
-        replace_text(out / "curves.svg", [image])
-    say(f"\n{text}\nThe curves are in {out / 'report.html'}.")
-    if config.rl is not None:
-        for key in (key for key in config.metrics if all(row["measure"] != f"training {key}" for row in rows)):
-            notice(f"metrics has {key}, which no run logged. docs/outputs.md lists the keys.")
 
 
 def _split(line: str) -> list[str]:

@@ -169,3 +169,47 @@ def test_a_real_sweep_hands_its_model_on(models, tmp_path):
     table = (tmp_path / "a b/table.md").read_text()
     assert table in result.stdout and "problems avg@1" in table and f"{entropy:.3f}" in table
     assert "./loss.clip_high_0.3/seed_3/eval/report.html" in (tmp_path / "a b/report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def side_by_side(models, tmp_path_factory):
+    """A real sweep with a shared cold start, two runs at a time. Gives its command, its folder and its output."""
+    folder = tmp_path_factory.mktemp("side_by_side")
+    keys = tiny_rl_keys(models(), folder)
+    chats = [[{"role": "user", "content": f"{a}?"}, {"role": "assistant", "content": "hello"}] for a in range(4)]
+    data = write_jsonl(folder / "chats.jsonl", [{"messages": chat} for chat in chats])
+    config = {
+        "sft": shlex.join([keys[0], f"data={data}", "steps=1", "tools.names=[]", "log.report_seconds=null"]),
+        "rl": shlex.join([*keys, "steps=2", f"validation.{keys[1]}", "validation.n=4"]),
+        "settings": {"slow": "optimizer.lr=0.001", "fast": "optimizer.lr=0.01"},
+        "seeds": [1],
+        "vary": "rl",
+        "primary": "validation/problems/avg@4",
+    }
+    (folder / "sweep.yaml").write_text(json.dumps(config))
+    command = [sys.executable, "sweep.py", folder / "sweep.yaml"]
+    return command, folder / "out", run(*command, "jobs=2", "keep_checkpoints=false", f"out={folder}/out").stdout
+
+
+def test_real_runs_side_by_side_share_a_cold_start_and_keep_only_their_models(side_by_side):
+    _, out, printed = side_by_side
+    stages = {str(path.parent.relative_to(out)) for path in out.rglob("model")}
+    assert stages == {"_shared/seed_1/sft", "slow/seed_1/rl", "fast/seed_1/rl"}
+    assert not list(out.rglob("checkpoints*"))
+    assert printed.count("Started") == printed.count("Finished") == 3
+    assert "step 2/2" not in printed and "step 2/2" in (out / "fast/seed_1/rl/log.txt").read_text()
+    names = [row["measure"] for row in json.loads((out / "results.json").read_text())["rows"]]
+    assert names[:6:2] == [f"validation/problems/{key}" for key in ("avg@4", "pass@4", "tool_calls")]
+
+
+@pytest.mark.slow
+def test_real_runs_end_alike_side_by_side_and_one_by_one(side_by_side, tmp_path):
+    command, out, _ = side_by_side
+    run(*command, f"out={tmp_path}")
+    assert (tmp_path / "results.json").read_text() == (out / "results.json").read_text()
+    weights = [
+        (top / name / "seed_1/rl/model/model.safetensors").read_bytes()
+        for name in ("slow", "fast")
+        for top in (out, tmp_path)
+    ]
+    assert weights[0] == weights[1] != weights[2] == weights[3]

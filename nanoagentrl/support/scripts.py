@@ -36,11 +36,12 @@ def shipped(name: str) -> Path:
 
 
 def run_script(command: str, arguments: list[str], ranks: int = 1) -> int:
-    """Prints the command as a user would type it, runs it, and gives its status. A signal ends the caller too."""
-    script = COMMANDS[command] if Path.cwd() == ROOT else str(ROOT / COMMANDS[command])
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    typed = ["nanoagentrl", command] if ROOT == _IN_WHEEL and not launcher else ["python", *launcher, script]
-    print(f"\n$ {shlex.join([*typed, *arguments])}", flush=True)
+    """Prints the command as a user would type it, runs it, and gives its status. A signal ends the caller too.
+
+    `command` is one of COMMANDS, or a Python file.
+    """
+    typed, command_line = _command_line(command, arguments, ranks)
+    print(f"\n$ {shlex.join(typed)}", flush=True)
     received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
@@ -48,7 +49,7 @@ def run_script(command: str, arguments: list[str], ranks: int = 1) -> int:
         if number != signal.SIGINT:  # a terminal's Ctrl-C reaches the script by itself
             process.terminate()
 
-    with subprocess.Popen([sys.executable, *launcher, script, *arguments]) as process, _ending_with_us(process):
+    with subprocess.Popen(command_line) as process, _ending_with_us(process):
         previous = {number: signal.signal(number, handle) for number in stop_signals()}
         status = process.wait()  # also while it saves its work
         for number, handler in previous.items():
@@ -56,6 +57,18 @@ def run_script(command: str, arguments: list[str], ranks: int = 1) -> int:
     if received:
         sys.exit(128 + received[0])
     return status
+
+
+def _command_line(command: str, arguments: list[str], ranks: int) -> tuple[list[str], list[str]]:
+    """As a user would type it, and as it is run."""
+    if command in COMMANDS:
+        script = COMMANDS[command] if Path.cwd() == ROOT else str(ROOT / COMMANDS[command])
+    else:
+        script = str(shipped(command))
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    is_installed = ROOT == _IN_WHEEL and command in COMMANDS and not launcher
+    typed = ["nanoagentrl", command] if is_installed else ["python", *launcher, script]
+    return [*typed, *arguments], [sys.executable, *launcher, script, *arguments]
 
 
 @contextmanager
