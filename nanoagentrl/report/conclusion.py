@@ -30,7 +30,7 @@ def conclude(
         for label, seeds in finished.items()
     }
     write_comparison(out / "report.html", drawn, table)
-    if image := draw_curves(drawn, only=["accuracy", "entropy", "tool calls per rollout"]):
+    if image := draw_curves(drawn, only=["accuracy", "entropy", "tool calls per rollout"], compact=True):
         replace_text(out / "curves.svg", [image])
     say(f"\n{text}\nThe curves are in {out / 'report.html'}.")
 
