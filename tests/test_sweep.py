@@ -5,15 +5,19 @@ import math
 import random
 import shlex
 import sys
+from pathlib import Path
+from statistics import fmean, stdev
+from xml.etree import ElementTree
 
 import pytest
 from helpers import ROOT, read_jsonl, run, tiny_rl_keys, write_jsonl
 from pytest import approx
 
 import sweep
-from nanoagentrl.config import EvalConfig, RlConfig
+from nanoagentrl.config import EvalConfig, RlConfig, SftConfig
 from nanoagentrl.errors import UserError
-from nanoagentrl.report.comparison import compare, estimate, measures, table
+from nanoagentrl.report._curves import _in_blocks
+from nanoagentrl.report.comparison import compare, estimate, measures, seeds_needed, table
 from nanoagentrl.support.options import parse, walk
 
 
@@ -45,6 +49,41 @@ def test_differences_are_paired_by_seed_and_need_two():
     ]
 
 
+def test_an_unpaired_difference_is_welchs():
+    # R's sleep data. t.test(extra ~ group, data = sleep) gives the interval -3.3654832 to 0.2054832.
+    first = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
+    second = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
+    results = {name: {seed: {"x": x} for seed, x in enumerate(xs)} for name, xs in [("a", first), ("b", second)]}
+    unpaired, paired = (compare(results, paired, "x")[1]["difference"] for paired in (False, True))
+    assert (unpaired["mean"], unpaired["margin"], unpaired["within_noise"]) == (approx(1.58), approx(1.7854832), True)
+    assert (paired["margin"], paired["within_noise"]) == (approx(0.8798858), False)
+    assert (paired["seeds_needed"], unpaired["seeds_needed"]) == (7, 24)
+
+
+@pytest.mark.parametrize(("effect", "pairs", "each"), [(0.2, 199, 394), (0.5, 34, 64), (0.8, 15, 26), (1, 10, 17)])
+def test_the_seeds_needed_are_those_of_the_power_tables(effect, pairs, each):
+    assert seeds_needed(3 * effect, [9]) == pairs
+    assert seeds_needed(-3 * effect, [9, 9]) == each
+
+
+def test_that_many_seeds_show_the_difference_four_times_in_five():
+    draw, n = random.Random(0), seeds_needed(1, [4])
+    samples = [[draw.gauss(1, 2) for _ in range(n)] for _ in range(2000)]
+    assert fmean(abs(fmean(sample)) > 2.035 * stdev(sample) / n**0.5 for sample in samples) == approx(0.81, abs=0.025)
+
+
+def test_the_seeds_needed_at_the_extremes():
+    assert seeds_needed(0, [1]) is seeds_needed(0.1 + 0.2 - 0.3, [0]) is None
+    assert seeds_needed(0.1, [0]) == seeds_needed(100, [1]) == 2
+    assert seeds_needed(1e-6, [1]) == approx(7.849e12, rel=1e-3)  # (1.960 + 0.842)² / effect²
+
+
+def test_a_validation_gives_the_measures_of_an_evaluation(tmp_path):
+    scores = {"avg@4": 0.5, "pass@1": 0.5, "pass@2": 0.6, "pass@4": 0.7, "maj@4": 0.6, "tool_calls": 2.0}
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1} | {f"validation/a/{key}": x for key, x in scores.items()}])
+    assert measures([tmp_path], []) == {f"validation/a/{key}": scores[key] for key in ("avg@4", "pass@4", "tool_calls")}
+
+
 def test_training_is_measured_over_its_last_quarter(tmp_path):
     rows = [{"step": step, "entropy": step, "validation/aime/avg@4": step / 10} for step in range(1, 9)]
     write_jsonl(tmp_path / "metrics.jsonl", rows)
@@ -60,6 +99,8 @@ def scripts(monkeypatch, tmp_path):
     def run_script(command, arguments, ranks):
         commands.append((command, arguments))
         if command != "rl":
+            if arguments[-1].startswith("out="):  # a stage, and not a preparation
+                Path(arguments[-1].removeprefix("out=")).mkdir(parents=True, exist_ok=True)
             return 0
         config = parse(RlConfig, arguments)
         if fault := faults.pop((config.loss.clip_high, config.seed), None):
@@ -123,13 +164,105 @@ def test_settings_and_grid_multiply(scripts, tmp_path):
         ("eval=n=4", "data, in the eval stage"),
         ("settings.a=gone.yaml", "gone.yaml: this is neither"),
         ("prepare=[python x.py]", "must start with"),
+        ("prepare=[examples/gone.py out=x]", "no file examples/gone.py"),
         ("rl=null", "no stage"),
+        ("vary=eval", "no such stage"),
+        ("vary=curate", "one of: sft, rl, eval"),
+        ("jobs=0", "at least 1"),
     ],
 )
 def test_a_mistake_is_refused_before_the_first_run(scripts, key, message):
     with pytest.raises(UserError, match=message):
         start("rl=configs/demo/rl.yaml", key)
     assert not scripts[0]
+
+
+def test_the_stages_before_the_varied_one_run_once_for_each_seed(scripts):
+    stages = [f"{name}=configs/demo/{name}.yaml" for name in ("sft", "rl", "eval")]
+    start(*stages, "vary=rl", "grid.loss.clip_high=[0.2,0.3]", "seeds=[5,6]")
+    assert [command for command, _ in scripts[0]] == ["sft", "rl", "eval", "rl", "eval"] * 2
+    cold_starts = [parse(SftConfig, arguments) for command, arguments in scripts[0] if command == "sft"]
+    runs = [parse(RlConfig, arguments) for command, arguments in scripts[0] if command == "rl"]
+    assert [(c.model, c.seed, c.loss.clip_high) for c in runs] == [
+        (f"{cold.out}/model", cold.seed, clip) for cold in cold_starts for clip in (0.2, 0.3)
+    ]
+
+
+def test_a_shared_stage_that_fails_is_tried_once_and_takes_its_runs_along(scripts):
+    commands, faults = scripts
+    faults[0.28, 0] = lambda: 1
+    with pytest.raises(UserError, match=r"2 of 4 runs failed.*: runs/sweep/_shared/seed_0/rl \(status 1\).$"):
+        start("rl=configs/demo/rl.yaml", "eval=configs/demo/eval.yaml", "vary=eval", "grid.n=[1,2]", "seeds=[0,1]")
+    assert [command for command, _ in commands] == ["rl", "rl", "eval", "eval"]
+
+
+def test_the_primary_measure_leads_and_a_wrong_one_loses_nothing(scripts, capsys):
+    keys = ["rl=configs/demo/rl.yaml", "grid.loss.clip_high=[0.2,0.3]", "metrics=[entropy,accuracy]"]
+    with pytest.raises(UserError, match="Choose one of: 'training entropy', 'training accuracy'"):
+        start(*keys, "primary=accuracy")
+    assert "training accuracy" in Path("runs/sweep/table.md").read_text()
+
+    start(*keys, "primary=training accuracy")
+    assert len(scripts[0]) == 6
+    names = [line.split("|")[1].strip() for line in Path("runs/sweep/table.md").read_text().splitlines()[2:]]
+    assert names == ["training accuracy (primary)"] * 2 + ["training entropy"] * 2
+    assert json.loads(Path("runs/sweep/results.json").read_text())["primary"] == "training accuracy"
+    assert "0.3 against loss.clip_high=0.2: a difference of +0.1 needs 2 seeds" in capsys.readouterr().out
+
+
+def test_independent_settings_have_their_own_seeds_whatever_else_is_in_the_sweep(scripts):
+    def seeds(out, names):
+        scripts[0].clear()
+        start("rl=configs/demo/rl.yaml", "independent=true", f"out={out}", *(f"settings.{name}=''" for name in names))
+        configs = [parse(RlConfig, arguments) for _, arguments in scripts[0]]
+        return {config.out.removeprefix(out): config.seed for config in configs}
+
+    two, three = seeds("two", "ab"), seeds("three", "cab")
+    assert len(set(three.values())) == 9 and two.items() < three.items()
+    first, second = json.loads(Path("two/results.json").read_text())["rows"][:2]
+    results = {row["setting"]: {seed: {"x": x} for seed, x in row["values"].items()} for row in (first, second)}
+    assert second["difference"] == compare(results, paired=False)[1]["difference"] != compare(results)[1]["difference"]
+
+
+def test_a_python_file_prepares_data_that_does_not_exist_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("make.py").write_text("import sys; open(sys.argv[1], 'w').write(sys.executable)")
+    run_script, seen = sweep.run_script, []
+
+    def only_python_files(command, arguments, ranks):
+        if command == "make.py":
+            return run_script(command, arguments, ranks)
+        seen.append(Path("new data.jsonl").read_text())
+        return 1
+
+    monkeypatch.setattr(sweep, "run_script", only_python_files)
+    with pytest.raises(UserError, match="runs failed"):
+        start("rl=\"data='new data.jsonl'\"", "prepare=[\"make.py 'new data.jsonl'\"]", "seeds=[0]", "ranks=2")
+    assert seen == [sys.executable]
+
+
+def test_the_sweep_starts_without_torch():
+    run(sys.executable, "-c", "import sys, sweep; assert not {'torch', 'transformers'} & sys.modules.keys()")
+
+
+def test_the_curves_are_small_and_labelled(scripts):
+    draw = random.Random(0)
+    keys = ["rl=configs/demo/rl.yaml", "grid.loss.clip_high=[0.2,0.3,0.4]", "seeds=[0,1,2,3,4]"]
+    start(*keys)
+    for path in Path().rglob("metrics.jsonl"):
+        noisy = ["accuracy", "entropy", "tool_calls", "malformed_calls"]
+        rows = [{"step": step} | {key: draw.random() for key in noisy} for step in range(1, 101)]
+        write_jsonl(path, rows)
+    start(*keys)
+    image = Path("runs/sweep/curves.svg")
+    assert image.stat().st_size < 25_000
+    texts = {"".join(element.itertext()) for element in ElementTree.parse(image).iter()}
+    assert {"accuracy", "entropy", "tool calls per rollout", "loss.clip_high=0.2", "loss.clip_high=0.4"} <= texts
+
+
+def test_a_long_curve_is_averaged_seed_by_seed():
+    curve = {step: [step, -step] for step in range(1, 51)} | {49: [1000]}
+    assert _in_blocks(curve) == {step: [step - 0.5, 0.5 - step] for step in range(2, 50, 2)} | {50: [50, -50]}
 
 
 def planned(*names):
