@@ -6,10 +6,12 @@ torchrun --nproc-per-node 8 train_rl.py configs/rl/grpo_tcr.yaml
 """
 
 from nanoagentrl.config import RlConfig
+from nanoagentrl.run.finished import exit_if_finished
 from nanoagentrl.support.options import parse_command_line
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mistyped key answer at once
     arguments = parse_command_line(RlConfig, __doc__)
+    exit_if_finished(arguments)
 
 from collections.abc import Callable
 

@@ -5,10 +5,12 @@ torchrun --nproc-per-node 8 train_sft.py configs/sft/qwen3_4b.yaml
 """
 
 from nanoagentrl.config import SftConfig, total_steps
+from nanoagentrl.run.finished import exit_if_finished
 from nanoagentrl.support.options import parse_command_line
 
 if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mistyped key answer at once
     arguments = parse_command_line(SftConfig, __doc__)
+    exit_if_finished(arguments)
 
 import math
 

@@ -209,7 +209,7 @@ def test_the_cpus_shortcuts_change_no_logprob_and_follow_a_sync(models, monkeypa
 @pytest.mark.parametrize("seed", range(4))
 def test_requests_share_a_row_while_they_agree_and_sample_as_they_would_alone(models, monkeypatch, seed):
     engine, draw, rows = started("torch", models(), training=False), random.Random(seed), []
-    engine._model.register_forward_hook(lambda model, inputs, output: rows.append(output.logits.shape[1]))
+    engine._model.lm_head.register_forward_hook(lambda head, inputs, logits: rows.append(logits.shape[-2]))
     # What the engine leaves unwritten must not matter. Long requests make the cache grow under way.
     monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.zeros(*shape, **options) + math.nan)
     # Two tokens to choose from, so that requests stay together for a while. Any of them may end first.

@@ -3,15 +3,30 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from nanoagentrl.policy.attention import causal_attention
+from nanoagentrl.policy.packing import common_prefix
 
 CACHED_ATTENTION = "nanoagentrl_cached"
 _WORTH_SHARING = 1024  # cached tokens that need not be read, from which attending in two parts is faster
+# A row with no more new and cached tokens than these attends in less time than a call of its own would take.
+_FEW_NEW, _FEW_CACHED = 32, 1024
+_SMALL_HEAD = 32  # up to this size, PyTorch's CPU kernel spends most of its time on starting each head
+
+
+@dataclass
+class _ShortPrefills:
+    """Rows with a few new tokens, such as a tool's answer. They are padded to the same number, to attend together."""
+
+    rows: Tensor  # [rows]
+    places: Tensor  # [rows, most new tokens], where each is in the step's line. Padding repeats a row's last.
+    visible: Tensor  # [rows, 1, most new tokens, longest of these rows]
+    real: Tensor  # [new tokens], the places in a flattened `places` that are not padding
 
 
 @dataclass
@@ -24,28 +39,98 @@ class StepTokens:
     visible: Tensor  # [rows, 1, 1, longest row]
     shared: int  # leading tokens that all rows have in common
     prefills: list[tuple[int, int, int]]  # (row, start, stop)
+    short_prefills: _ShortPrefills | None = None  # these come last in the line, and are not in `prefills`
+
+
+def lay_out(cache: Tensor, sequences: list[list[int]], computed: list[int]) -> tuple[Tensor, StepTokens]:
+    """The ids that a step reads, and their places. Each row has its first `computed` tokens in the cache."""
+    newest = [len(ids) - 1 for ids in sequences]
+    long: list[tuple[int, int, int]] = []
+    short: list[tuple[int, int, int]] = []
+    for row, (start, stop) in enumerate(zip(computed, newest, strict=True)):
+        if start < stop:
+            (short if stop - start <= _FEW_NEW and stop <= _FEW_CACHED else long).append((row, start, stop))
+
+    ids, rows, positions = [ids[-1] for ids in sequences], list(range(len(sequences))), list(newest)
+    for row, start, stop in long + short:
+        ids += sequences[row][start:stop]
+        rows += [row] * (stop - start)
+        positions += range(start, stop)
+    # The bookkeeping is in NumPy, whose calls on small arrays take a tenth of the time.
+    line = np.array([ids, rows, positions])
+    visible = np.arange(max(newest) + 1) <= line[2, : len(sequences), None, None, None]
+    shared = common_prefix(min(sequences), max(sequences))
+    padded = _pad(short, line[2], cache.device) if short else None
+    line_ids, line_rows, line_positions, mask = _tensors(cache.device, *line, visible)
+    return line_ids, StepTokens(cache, line_rows, line_positions, mask, shared, long, padded)
+
+
+def _pad(prefills: list[tuple[int, int, int]], positions: np.ndarray, device: torch.device) -> _ShortPrefills:
+    rows, starts, stops = np.array(prefills).T
+    counts = stops - starts
+    firsts = len(positions) - counts.sum() + counts.cumsum() - counts
+    offsets = np.arange(counts.max())
+    places = firsts[:, None] + np.minimum(offsets, counts[:, None] - 1)
+    visible = np.arange(stops.max()) <= positions[places][:, None, :, None]
+    real = np.flatnonzero(offsets < counts[:, None])
+    return _ShortPrefills(*_tensors(device, rows, places, visible, real))
+
+
+def _tensors(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
+    return [torch.from_numpy(array).to(device) for array in arrays]
+
+
+def attend_in_cache(layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float, step: StepTokens) -> Tensor:
+    """The three inputs and the result are [the step's tokens, heads, head size]."""
+    keys, values = step.cache[layer].unbind()  # each [rows, KV heads, tokens, head size]
+    keys.transpose(1, 2).index_put_((step.rows, step.positions), key)
+    values.transpose(1, 2).index_put_((step.rows, step.positions), value)
+    rows, longest = step.visible.shape[0], step.visible.shape[-1]
+    keys, values = keys[:rows, :, :longest], values[:rows, :, :longest]
+
+    # The query heads that share a KV head go in as a short sequence, so the cache is read in place.
+    grouped = query[:rows].view(rows, keys.shape[1], -1, keys.shape[3])
+    if keys.is_cpu and (rows - 1) * step.shared >= _WORTH_SHARING:
+        decoded = _attend_with_shared_prefix(grouped * scaling, keys, values, step.visible, step.shared)
+    else:
+        decoded = _attend(grouped, keys, values, step.visible, scaling)
+    outputs = [decoded.flatten(1, 2)]
+
+    place = rows
+    for row, start, stop in step.prefills:
+        queries = query[None, place : place + stop - start].transpose(1, 2)
+        output = causal_attention(queries, keys[None, row, :, :stop], values[None, row, :, :stop], scaling)
+        outputs.append(output[0].transpose(0, 1))
+        place += stop - start
+    if step.short_prefills:
+        outputs.append(_attend_together(query, keys, values, step.short_prefills, scaling))
+    return torch.cat(outputs)
 
 
 def _cached_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, step: StepTokens, **_: Any
 ) -> tuple[Tensor, None]:
-    keys, values = step.cache[module.layer_idx]  # each [rows, KV heads, tokens, head size]
-    keys[step.rows, :, step.positions] = key[0].transpose(0, 1)
-    values[step.rows, :, step.positions] = value[0].transpose(0, 1)
-    rows, longest = step.visible.shape[0], step.visible.shape[-1]
-    newest, *others = query.split([rows, *(stop - start for _, start, stop in step.prefills)], dim=2)
-    # The query heads that share a KV head go in as a short sequence, so the cache is read in place.
-    grouped = newest[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-    cached = keys[:rows, :, :longest], values[:rows, :, :longest]
-    if keys.is_cpu and (rows - 1) * step.shared >= _WORTH_SHARING:
-        decoded = _attend_with_shared_prefix(grouped * scaling, *cached, step.visible, step.shared)
-    else:
-        decoded = scaled_dot_product_attention(grouped, *cached, step.visible, scale=scaling)
-    outputs = [decoded.flatten(1, 2)]  # each [tokens, heads, head size]
-    for queries, (row, _start, stop) in zip(others, step.prefills, strict=True):
-        output = causal_attention(queries, keys[None, row, :, :stop], values[None, row, :, :stop], scaling)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)[None], None
+    """As transformers calls it, with [1, heads, tokens, head size]."""
+    query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    return attend_in_cache(module.layer_idx, query, key, value, scaling, step)[None], None
+
+
+def _attend_together(query: Tensor, keys: Tensor, values: Tensor, prefills: _ShortPrefills, scaling: float) -> Tensor:
+    longest = prefills.visible.shape[-1]
+    keys, values = (cached.narrow(2, 0, longest).index_select(0, prefills.rows) for cached in (keys, values))
+    padded = query[prefills.places].transpose(1, 2)  # [rows, heads, most new tokens, head size]
+    grouped = padded.reshape(*keys.shape[:2], -1, keys.shape[3])  # by KV head, as for the newest tokens
+    visible = prefills.visible.repeat(1, 1, padded.shape[1] // keys.shape[1], 1)
+    output = _attend(grouped, keys, values, visible, scaling).reshape(padded.shape)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, prefills.real)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scaling: float) -> Tensor:
+    """All are [rows, KV heads, ...]."""
+    if not (keys.is_cpu and keys.dtype == torch.float32 and keys.shape[-1] <= _SMALL_HEAD):
+        return scaled_dot_product_attention(query, keys, values, visible, scale=scaling)
+    scores = torch.where(visible, 0.0, -torch.inf).add(query @ keys.mT, alpha=scaling)
+    return scores.softmax(dim=-1) @ values
 
 
 def _attend_with_shared_prefix(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, shared: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Drawing tokens for the PyTorch engine."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +12,7 @@ def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> list[
 
     Each request brings its own uniform draw from [0, 1), so its tokens do not depend on who else is in the batch.
     """
-    temperatures = torch.tensor([request.temperature or 1.0 for request in requests], device=logits.device)
-    logits = logits.float() / temperatures[:, None]
+    logits = logits.float() / _column([request.temperature or 1.0 for request in requests], logits.device)
     for row, request in enumerate(requests):
         top_k = request.top_k if request.temperature else 1
         if top_k is not None or request.top_p < 1:
@@ -20,15 +20,18 @@ def sample(logits: Tensor, requests: list[Request], draws: list[float]) -> list[
     logprobs = logits.log_softmax(dim=-1)
     cumulative = logprobs.exp().cumsum_(dim=-1)
     # The first token whose cumulative probability reaches a point in (0, total], which is never one of probability 0.
-    points = torch.tensor([[1 - draw] for draw in draws], device=logits.device) * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[1] - 1)
-    highest = logprobs.topk(max(request.top_logprobs for request in requests)).values.tolist()
-    return [
-        Completion(token, logprob, [top[: request.top_logprobs]] if request.top_logprobs else [])
-        for request, token, logprob, top in zip(
-            requests, tokens.tolist(), logprobs.gather(1, tokens).tolist(), highest, strict=True
-        )
-    ]
+    points = _column([1 - draw for draw in draws], logits.device) * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points).clamp_(max=logits.shape[1] - 1)
+    pairs = zip(tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
+    completions = [Completion(token, logprob, []) for token, logprob in pairs]
+    if most := max(request.top_logprobs for request in requests):
+        for completion, request, top in zip(completions, requests, logprobs.topk(most).values.tolist(), strict=True):
+            completion.top_logprobs = [top[: request.top_logprobs]] if request.top_logprobs else []
+    return completions
+
+
+def _column(values: list[float], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float32)[:, None]).to(device)  # quicker than torch.tensor
 
 
 def _truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:

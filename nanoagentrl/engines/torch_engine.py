@@ -7,17 +7,21 @@ need only one row: the others keep waiting, and sample from its logits until the
 """
 
 import random
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nanoagentrl.engines.base import Completion, Engine, Request
-from nanoagentrl.engines.cached_attention import CACHED_ATTENTION, StepTokens
+from nanoagentrl.engines.cached_attention import CACHED_ATTENTION, attend_in_cache, lay_out
 from nanoagentrl.engines.sampling import sample
+from nanoagentrl.policy._small_model import SmallModel, is_small
 from nanoagentrl.policy.attention import can_share_prefixes
 from nanoagentrl.policy.cpu_linear import load_for_decoding, unload, use_onednn
 from nanoagentrl.policy.models import ModelSpec, load_model
@@ -26,6 +30,7 @@ from nanoagentrl.support import distributed
 
 _PREFILL_TOKENS = 2048  # no more requests join a step once it has this many new tokens
 _WORTH_WAITING = 16  # a request waits a step if another is about to compute this many of its tokens
+_TOKENS = 3  # the dimension of a cache row that holds its tokens
 
 
 @dataclass
@@ -34,39 +39,45 @@ class _Sequence:
     request: Request
     ids: list[int]  # the request's, then those sampled
     random: random.Random
+    row: int | None = None  # in the cache. None while it waits.
     reused: int = 0
     computed: int = 0  # leading tokens whose keys and values are in the cache
     past: Any = None  # transformers' own cache, on the plain path
 
 
 class TorchEngine(Engine):
-    _waiting: list[_Sequence]
-    _running: list[_Sequence]
+    _sequences: dict[int, _Sequence]  # all of them, by key
+    _running: list[_Sequence]  # by row
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
         attention = CACHED_ATTENTION if self._batched else None
         self._model = load_model(spec, spec.dtype, attention).to(distributed.device()).eval()
+        self._is_small = self._batched and is_small(self._model)
         use_onednn(self._model)
         self.load_weights(self._model.state_dict().items())
 
     def add(self, key: int, request: Request) -> None:
-        self._waiting.append(_Sequence(key, request, list(request.ids), random.Random(request.seed)))
+        self._sequences[key] = _Sequence(key, request, list(request.ids), random.Random(request.seed))
 
-    @torch.inference_mode()
     def remove(self, key: int) -> None:
-        self._waiting = [sequence for sequence in self._waiting if sequence.key != key]
-        if key in (keys := [sequence.key for sequence in self._running]):
-            self._free(keys.index(key))
+        sequence = self._sequences.pop(key, None)
+        if sequence is not None and sequence.row is not None:
+            self._free(sequence.row)
 
     @torch.inference_mode()
     def step(self) -> dict[int, Completion]:
         logits = self._forward_batched() if self._batched else self._forward_one_by_one()
-        row_with = {tuple(sequence.ids): row for row, sequence in enumerate(self._running)}
-        served = [sequence for sequence in self._running + self._waiting if tuple(sequence.ids) in row_with]
-        rows = [row_with[tuple(sequence.ids)] for sequence in served]
-        sampled = sample(logits[rows], [s.request for s in served], [s.random.random() for s in served])
+        served, rows = list(self._running), list(range(len(self._running)))
+        if waiting := self._waiting():
+            row_with = {tuple(sequence.ids): sequence.row for sequence in self._running}
+            for sequence in waiting:
+                if (row := row_with.get(tuple(sequence.ids))) is not None:
+                    served.append(sequence)
+                    rows.append(row)
+            logits = logits[rows]
+        sampled = sample(logits, [s.request for s in served], [s.random.random() for s in served])
         for sequence, new in zip(served, sampled, strict=True):
             sequence.computed, new.cached_tokens = len(sequence.ids), sequence.reused
             sequence.ids += new.ids
@@ -81,6 +92,7 @@ class TorchEngine(Engine):
             if not (can_pack and load_for_decoding(self._model.get_submodule(layer), tensor)):
                 own[name].data = tensor.to(own[name])
         self._forget()
+        self._small_model = SmallModel(self._model) if self._is_small else None
 
     def sleep(self) -> None:
         for parameter in self._model.parameters():
@@ -92,35 +104,39 @@ class TorchEngine(Engine):
         """The cache grows as it is needed."""
 
     def _forget(self) -> None:
-        self._waiting = []
+        self._sequences = {}
         self._running = []
         self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
         self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]
+        self._rows: list[Tensor] = []  # views of those of its rows that have been in use
+
+    def _waiting(self) -> list[_Sequence]:
+        return [sequence for sequence in self._sequences.values() if sequence.row is None]
+
+    def _start(self, sequence: _Sequence) -> None:
+        sequence.row = len(self._running)
+        self._running.append(sequence)
 
     def _forward_batched(self) -> Tensor:
         self._admit()
-        running, device = self._running, self._model.device
-        places = [(row, len(s.ids) - 1) for row, s in enumerate(running)]
-        prefills = [(row, s.computed, len(s.ids) - 1) for row, s in enumerate(running) if s.computed < len(s.ids) - 1]
-        places += [(row, position) for row, start, stop in prefills for position in range(start, stop)]
-        ids = torch.tensor([running[row].ids[position] for row, position in places], device=device)
-        rows, positions = torch.tensor(places, device=device).T
-        longest = max(len(s.ids) for s in running)
-        self._reserve(len(running), longest)
-        visible = torch.arange(longest, device=device) <= positions[: len(running), None, None, None]
-        shared = common_prefix(min(s.ids for s in running), max(s.ids for s in running))
+        self._reserve(len(self._running), max(len(s.ids) for s in self._running))
+        ids, step = lay_out(self._cache, [s.ids for s in self._running], [s.computed for s in self._running])
+        newest = torch.arange(len(self._running), device=ids.device)
+        if self._small_model:
+            attend = partial(attend_in_cache, step=step)
+            return self._model.lm_head(self._small_model.hidden_states(ids, step.positions, attend, newest))
         return self._model(
             input_ids=ids[None],
-            position_ids=positions[None],
+            position_ids=step.positions[None],
             use_cache=False,
-            logits_to_keep=torch.arange(len(running), device=device),
-            step=StepTokens(self._cache, rows, positions, visible, shared, prefills),
+            logits_to_keep=newest,
+            step=step,
         ).logits[0]
 
     def _forward_one_by_one(self) -> Tensor:
         """For models with recurrent state or sliding windows: right, but with no batching and no reuse."""
-        self._running += self._waiting
-        self._waiting = []
+        for sequence in self._waiting():
+            self._start(sequence)
         logits = []
         for sequence in self._running:
             start = 0 if sequence.past is None else sequence.computed
@@ -131,38 +147,46 @@ class TorchEngine(Engine):
         return torch.stack(logits)
 
     def _admit(self) -> None:
-        joined: list[_Sequence] = []
-        waiting, self._waiting = sorted(self._waiting, key=lambda s: s.request.priority), []
-        self._reserve(len(self._running) + len(waiting), max((len(s.ids) for s in waiting), default=0))
-        cached = [*self._ended, *((s.ids[: s.computed], self._cache[:, :, row]) for row, s in enumerate(self._running))]
+        waiting = sorted(self._waiting(), key=lambda s: s.request.priority)
+        if not waiting:
+            return
+        self._reserve(len(self._running) + len(waiting), max(len(s.ids) for s in waiting))
+        running = {tuple(s.ids) for s in self._running}
+        sources = [*self._ended, *((s.ids[: s.computed], self._rows[row]) for row, s in enumerate(self._running))]
+        sources.sort(key=itemgetter(0))
+        cached = [ids for ids, _ in sources]
+        joined: list[list[int]] = []  # sorted too
+        new_tokens = 0
         for sequence in waiting:
             context = sequence.ids[:-1]  # the last token is always computed, for its logits
-            if any(sequence.ids == other.ids for other in self._running):
+            if tuple(sequence.ids) in running:
                 sequence.reused = len(context)
-                self._waiting.append(sequence)
                 continue
-            matches = ((common_prefix(context, ids), source) for ids, source in cached)
-            reused, source = max(matches, key=lambda match: match[0], default=(0, None))
-            is_full = sum(len(s.ids) - s.computed for s in joined) >= _PREFILL_TOKENS
-            if is_full or any(common_prefix(context, s.ids) >= reused + _WORTH_WAITING for s in joined):
-                self._waiting.append(sequence)
+            if new_tokens >= _PREFILL_TOKENS:
                 continue
-            self._fill(len(self._running), source, reused)
+            reused, place = _longest_match(context, cached)
+            could_wait = len(context) >= reused + _WORTH_WAITING
+            if could_wait and _longest_match(context, joined)[0] >= reused + _WORTH_WAITING:
+                continue
+            self._fill(len(self._running), sources[place][1] if reused else None, reused)
+            self._start(sequence)
             sequence.reused = sequence.computed = reused
-            self._running.append(sequence)
-            joined.append(sequence)
+            running.add(tuple(sequence.ids))
+            insort(joined, sequence.ids)
+            new_tokens += len(sequence.ids) - reused
 
+    @torch.inference_mode()
     def _free(self, row: int) -> None:
+        """The last row moves into the gap."""
         sequence, last = self._running[row], self._running.pop()
         if self._batched:
-            self._ended.append((sequence.ids[:-1], self._cache[:, :, row, :, : sequence.computed].clone()))
+            self._ended.append((sequence.ids[:-1], self._rows[row].narrow_copy(_TOKENS, 0, sequence.computed)))
             if len(self._ended) > self._cache.shape[2]:
                 self._ended.popleft()
         if last is not sequence:
-            self._running[row] = last
+            self._running[row], last.row = last, row
             if self._batched:
-                length = last.computed
-                self._cache[:, :, row, :, :length] = self._cache[:, :, len(self._running), :, :length]
+                self._fill(row, self._rows[len(self._running)], last.computed)
 
     def _reserve(self, rows: int, tokens: int) -> None:
         old, config = self._cache, self._model.config
@@ -173,10 +197,23 @@ class TorchEngine(Engine):
         shape = (config.num_hidden_layers, 2, max(rows, old.shape[2]), config.num_key_value_heads, tokens, head_size)
         # On a CPU, a row takes no memory until it is filled.
         self._cache = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
+        self._rows = []
         for row, sequence in enumerate(self._running):
             self._fill(row, old[:, :, row], sequence.computed)
 
     def _fill(self, row: int, source: Tensor | None, tokens: int) -> None:
+        if row == len(self._rows):
+            # Attention masks what lies behind a row's tokens, but a masked NaN would still spoil the sum.
+            self._rows.append(self._cache.select(2, row).zero_())
         if source is not None:
-            self._cache[:, :, row, :, :tokens] = source[:, :, :, :tokens]
-        self._cache[:, :, row, :, tokens:] = 0  # a masked NaN would still spoil the sum
+            self._rows[row].narrow(_TOKENS, 0, tokens).copy_(source.narrow(_TOKENS, 0, tokens))
+
+
+def _longest_match(ids: list[int], ordered: list[list[int]]) -> tuple[int, int]:
+    """The most leading tokens that any of `ordered` shares with `ids`, and which one does.
+
+    In a sorted list that is one of the two between which `ids` would stand, as with words in a dictionary.
+    """
+    place = bisect_left(ordered, ids)
+    neighbours = range(max(0, place - 1), min(len(ordered), place + 1))
+    return max(((common_prefix(ids, ordered[i]), i) for i in neighbours), default=(0, 0))

@@ -52,18 +52,29 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Te
     )
 
 
-def _tree_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, tree: Tree, **_: Any
-) -> tuple[Tensor, None]:
+def attend_in_tree(layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float, tree: Tree) -> Tensor:
+    """The three inputs and the result are [the pack's tokens, heads, head size]."""
+
+    def by_block(heads: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+        return heads[None].transpose(1, 2).split(sizes, dim=2)  # each [1, heads, tokens, head size]
+
     # Under autocast the rotary embedding leaves queries and keys in float32, while values are in bfloat16.
-    queries = query.to(value.dtype).split(tree.added, dim=2)
-    keys = key.to(value.dtype).index_select(2, tree.paths).split(tree.path_lengths, dim=2)
-    values = value.index_select(2, tree.paths).split(tree.path_lengths, dim=2)
+    queries = by_block(query.to(value.dtype), tree.added)
+    keys = by_block(key.to(value.dtype).index_select(0, tree.paths), tree.path_lengths)
+    values = by_block(value.index_select(0, tree.paths), tree.path_lengths)
     outputs = [
         causal_attention(q, k, v, scaling) if visible is None else _attend(q, k, v, scaling, visible)
         for q, k, v, visible in zip(queries, keys, values, tree.visible, strict=True)
     ]
-    return torch.cat(outputs, dim=2).transpose(1, 2), None
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+
+
+def _tree_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, tree: Tree, **_: Any
+) -> tuple[Tensor, None]:
+    """As transformers calls it, with [1, heads, tokens, head size]."""
+    query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))
+    return attend_in_tree(module.layer_idx, query, key, value, scaling, tree)[None], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -1,12 +1,14 @@
 """From a pack to the logprobs of its trained tokens, without ever holding tokens x vocabulary."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanoagentrl.policy.attention import TREE_ATTENTION
+from nanoagentrl.policy._small_model import SmallModel
+from nanoagentrl.policy.attention import TREE_ATTENTION, attend_in_tree
 from nanoagentrl.policy.packing import Tree
 
 # 512 MB in float32 on a GPU, where the head's gradient is summed in bfloat16 and fewer chunks round less.
@@ -19,6 +21,7 @@ class Scorer(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._is_small = False  # the policy sets it, if SmallModel can take the place of the model's own layers
 
     def forward(
         self,
@@ -31,8 +34,11 @@ class Scorer(nn.Module):
         entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         """[predictions] twice: the logprobs of `targets`, and the entropies if they were asked for."""
-        output = self.model.base_model(input_ids=ids[None], position_ids=positions[None], **self._options(tree))
-        hidden = output.last_hidden_state[0].index_select(0, sources)
+        if self._is_small:
+            hidden = SmallModel(self.model).hidden_states(ids, positions, partial(attend_in_tree, tree=tree), sources)
+        else:
+            output = self.model.base_model(input_ids=ids[None], position_ids=positions[None], **self._options(tree))
+            hidden = output.last_hidden_state[0].index_select(0, sources)
         rows = max(1, _LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features)
         *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
         # Autograd would keep every chunk's softmax, so all but the one that it needs first are computed again.

@@ -10,14 +10,17 @@ it shares with the one before. Its `path` lists where all of its tokens lie in t
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import compress, pairwise
+from itertools import compress, count, pairwise
+from operator import ne
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nanoagentrl.trajectory import Trajectory
 
 _BLOCK_TOKENS = 256  # short neighbours attend in one call, up to this many tokens
+_SHORT_BLOCK_TOKENS = 64
 
 
 @dataclass
@@ -81,7 +84,8 @@ def make_packs(
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    places_that_differ = compress(count(), map(ne, a, b))  # this way, no Python code runs for each token
+    return next(places_that_differ, min(len(a), len(b)))
 
 
 def _inputs(trajectory: Trajectory) -> list[int]:
@@ -113,7 +117,7 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         ids, positions, segments = [0], [0], [(1, [0])]
 
     def integers(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return torch.from_numpy(np.array(values, dtype=np.int64)).to(device)  # quicker than torch.tensor
 
     lengths = [trajectory.trained_tokens for trajectory in trajectories]
     mask = torch.arange(max(lengths, default=0), device=device) < integers(lengths)[:, None]
@@ -132,17 +136,25 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
 
 
 def _tree(segments: list[tuple[int, list[int]]], device: torch.device) -> Tree:
-    blocks: list[list[tuple[int, Tensor]]] = []
+    # A token is on the paths of those that follow it in the pack, up to some end, and on none after that.
+    ends = np.zeros(segments[-1][1][-1] + 1, dtype=np.int64)
+    sizes: list[int] = []
+    unions: list[list[int]] = []
     for added, path in segments:
-        if not blocks or sum(count for count, _ in blocks[-1]) + added > _BLOCK_TOKENS:
-            blocks.append([])
-        blocks[-1].append((added, torch.tensor(path)))
-    sizes = [sum(added for added, _ in block) for block in blocks]
-    unions = [torch.cat([path for _, path in block]).unique() for block in blocks]
-    visible = [
-        torch.cat([torch.isin(union, path) & (union <= path[-added:, None]) for added, path in block]).to(device)
-        if size <= _BLOCK_TOKENS
-        else None
-        for block, size, union in zip(blocks, sizes, unions, strict=True)
-    ]
-    return Tree(sizes, [len(union) for union in unions], torch.cat(unions).to(device), visible)
+        ends[path] = path[-1] + 1
+        # Each token of a block is scored against all of its paths. On a CPU, that outweighs a call if they are short.
+        limit = min(_BLOCK_TOKENS, max(_SHORT_BLOCK_TOKENS, len(path))) if device.type == "cpu" else _BLOCK_TOKENS
+        if sizes and sizes[-1] + added <= limit:
+            sizes[-1] += added
+            unions[-1] += path[-added:]  # the rest of its path is shared with the one before
+        else:
+            sizes.append(added)
+            unions.append(list(path))
+
+    paths = [np.array(union) for union in unions]
+    visible: list[Tensor | None] = []
+    for size, keys in zip(sizes, paths, strict=True):
+        queries = keys[-size:, None]
+        is_block = size <= _BLOCK_TOKENS
+        visible.append(torch.from_numpy((keys <= queries) & (queries < ends[keys])).to(device) if is_block else None)
+    return Tree(sizes, [len(keys) for keys in paths], torch.from_numpy(np.concatenate(paths)).to(device), visible)

@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from nanoagentrl.config import PolicyConfig
 from nanoagentrl.errors import UserError
 from nanoagentrl.policy import _export, _lora, _rehearsal
+from nanoagentrl.policy._small_model import is_small
 from nanoagentrl.policy.attention import TREE_ATTENTION, can_share_prefixes
 from nanoagentrl.policy.cpu_linear import use_onednn
 from nanoagentrl.policy.logprobs import Scorer
@@ -46,6 +47,10 @@ class Policy:
         self.scorer = self._make_scorer()
         use_onednn(self.scorer)
         self._place()
+        # Adapters, sharding and recomputation all hook into the model's own layers.
+        has_hooks = self._adapter or distributed.RANKS > 1 or config.gradient_checkpointing
+        is_float32 = spec.dtype == torch.float32
+        self.scorer._is_small = self._packed and is_float32 and not has_hooks and is_small(self.model)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def pack(self, trajectories: list[Trajectory]) -> list[Pack]:

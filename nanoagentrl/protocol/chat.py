@@ -6,7 +6,7 @@ conversation again would not do: templates rewrite earlier turns, and text does 
 
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +27,8 @@ _REPLY = {"role": "assistant", "content": _MARK}
 _TAGS = ["<|im_start|>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _NO_SPACES = str.maketrans("", "", string.whitespace)
 _SPARE_TOKENS = 64  # where a text is cut, its last few tokens may differ from those of the whole
+_NEVER_CUT = 8192  # letters. In a tokenizer that was made for one task, a single token may hold hundreds.
+_REMEMBERED_PIECES, _REMEMBERED_LETTERS = 1024, 4096  # how many, and how long each may be
 
 
 class ChatProtocol:
@@ -34,6 +36,7 @@ class ChatProtocol:
 
     def __init__(self, tokenizer: Any, tools: Schemas, eos_ids: Iterable[int] = (), tags: Iterable[str] = ()) -> None:
         self.tokenizer, self.tools = tokenizer, tools
+        self._pieces: dict[str, list[int]] = {}
         if not self._template_is_usable():
             notice("The model's chat template cannot spell Hermes tool calls. Using a ChatML template that can.")
             end = "<|im_end|>" if "<|im_end|>" in tokenizer.get_added_vocab() else tokenizer.eos_token
@@ -51,7 +54,8 @@ class ChatProtocol:
 
     def prompt(self, messages: list[Message], tools: Schemas | None = None, limit: int | None = None) -> list[int]:
         """The opening messages, up to where the model starts to write. What passes `limit` tokens may be left off."""
-        return self._encode(self._render(messages, self.tools if tools is None else tools), limit)
+        shown = self.tools if tools is None else tools
+        return self._remembered(("prompt", messages, tools), lambda: self._render(messages, shown), limit)
 
     def prompt_fits(self, messages: list[Message], limit: int) -> bool:
         """Quicker than `prompt` for a whole data set: no text has more tokens than bytes, so most need no encoding."""
@@ -82,10 +86,8 @@ class ChatProtocol:
 
     def observation(self, last_id: int, messages: list[Message], limit: int | None = None) -> list[int]:
         """All that lies between two assistant turns: the separator, `messages`, and the next turn's header."""
-        messages = [m | {"content": self.as_text(m["content"])} if m["role"] == "tool" else m for m in messages]
-        after_reply = self._render([_QUESTION, _REPLY, *messages], self.tools).partition(_MARK)[2]
         ending = [] if last_id == self._end_id else [self._end_id]
-        return ending + self._encode(after_reply.partition(self._end)[2], limit)
+        return ending + self._remembered(("observation", messages), lambda: self._between_turns(messages), limit)
 
     def encode(self, messages: list[Message], tools: Schemas | None = None, limit: int | None = None) -> Trajectory:
         """A finished conversation, with the ids and mask that it would have had as a rollout.
@@ -122,12 +124,29 @@ class ChatProtocol:
         """For a part of the tools that this protocol was made with."""
         other = copy(self)
         other.tools = tools
+        other._pieces = {}
         other._header = other._render([_QUESTION], tools)
         return other
 
     def decode(self, ids: list[int]) -> str:
         # The output layer is often wider than the tokenizer. Its spare ids have no text, and are passed over.
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _between_turns(self, messages: list[Message]) -> str:
+        messages = [m | {"content": self.as_text(m["content"])} if m["role"] == "tool" else m for m in messages]
+        after_reply = self._render([_QUESTION, _REPLY, *messages], self.tools).partition(_MARK)[2]
+        return after_reply.partition(self._end)[2]
+
+    def _remembered(self, piece: tuple, render: Callable[[], str], limit: int | None) -> list[int]:
+        """The ids of what `render` gives. A group shares its prompt, and tools often give the same short answers."""
+        key = repr((piece, limit))
+        if len(key) > _REMEMBERED_LETTERS:
+            return self._encode(render(), limit)
+        if key not in self._pieces:
+            if len(self._pieces) == _REMEMBERED_PIECES:
+                self._pieces.clear()
+            self._pieces[key] = self._encode(render(), limit)
+        return list(self._pieces[key])
 
     def _turn(self, message: Message, context: list[Message], limit: int | None) -> list[int]:
         """What the model would have sampled after `context` to say `message`, with the end-of-turn token."""
@@ -185,7 +204,7 @@ class ChatProtocol:
     def _encode(self, text: str, limit: int | None = None) -> list[int]:
         """A tokenizer takes hundreds of bytes for each letter, so it gets no more than is needed to pass `limit`."""
         enough = (len(text) if limit is None else limit) + _SPARE_TOKENS
-        letters = 4 * enough
+        letters = max(4 * enough, _NEVER_CUT)
         while True:
             ids = self.tokenizer.encode(without_surrogates(text[:letters]), add_special_tokens=False, verbose=False)
             if letters >= len(text) or len(ids) > enough:

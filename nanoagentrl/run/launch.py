@@ -1,6 +1,7 @@
 """How a script starts and ends."""
 
 import errno
+import gc
 import os
 import sys
 import threading
@@ -20,6 +21,7 @@ from nanoagentrl.support.console import notice, say, write_line
 
 _Config = TypeVar("_Config")
 _EXIT_SECONDS = 20
+_USUAL_GC_THRESHOLD = 2000
 _OUT_OF_MEMORY = """Out of GPU memory. docs/gpu.md has a budget.
 In the update: lower policy.micro_batch_tokens or rollout.max_response_tokens (batch.max_tokens in SFT), or set
 policy.gradient_checkpointing=true or policy.lora_rank=32.
@@ -30,6 +32,8 @@ def launch(main: Callable[[_Config], None], config: _Config) -> NoReturn:
     """Runs a script's main on this rank. What the user can put right ends in a message, not a traceback."""
     if Path("/dev/nvidiactl").exists() and not torch.cuda.is_available():
         notice("Running on the CPU: this machine has a GPU, but torch cannot use it. docs/gpu.md names the driver.")
+    gc.freeze()  # what the imports made is here to stay, and need not be searched for garbage again
+    gc.set_threshold(_USUAL_GC_THRESHOLD)
     status = 1
     try:
         with distributed.joined():

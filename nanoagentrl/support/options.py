@@ -1,6 +1,7 @@
 """Turns YAML files and key=value arguments into a checked dataclass. Imports nothing heavy, so --help is instant."""
 
 import dataclasses
+import gc
 import json
 import math
 import operator
@@ -69,6 +70,8 @@ def parse(schema: type[_Config], arguments: Sequence[str], description: str | No
 
 
 def parse_command_line(schema: type[_Config], description: str | None) -> _Config:
+    # The imports that follow make a million objects and no garbage. `launch` turns the collector up again.
+    gc.set_threshold(200_000)
     try:
         return parse(schema, sys.argv[1:], description)
     except UserError as error:

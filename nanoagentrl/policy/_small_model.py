@@ -1,0 +1,136 @@
+"""The forward pass of a very small model, written out in few operations.
+
+At this size a product takes less time than the Python around it, and transformers' modules call several times as many
+operations as are needed. This gives the same results, to rounding, for the dense families of Llama's shape.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from nanoagentrl.policy import cpu_linear
+
+# From a layer's number, its queries, keys and values, and their scale. Tensors are [tokens, heads, head size].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+_FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+
+
+@dataclass
+class _Layer:
+    """Queries, keys and values are one product. Each product that follows a norm also holds that norm's weights."""
+
+    query_key_value: Tensor
+    query_key_value_bias: Tensor | None
+    head_norms: Tensor | None  # [query heads + KV heads, head size]. Only Qwen3 has these.
+    output: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+def is_small(model: Any) -> bool:
+    """Whether `SmallModel` can stand in for it. Layers that are worth handing to oneDNN are left to that."""
+    config = model.config
+    if config.model_type not in _FAMILIES or config.hidden_act != "silu":
+        return False
+    if getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
+        return False
+    return all(
+        weight.is_cpu and weight.dtype == torch.float32 and weight.numel() < cpu_linear._SMALLEST_WEIGHT
+        for weight in model.model.layers.parameters()
+    )
+
+
+class SmallModel:
+    """It computes its weights from the model's, so it has to be made anew when those change. Gradients reach them."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, config = model, model.config
+        self._heads = [config.num_attention_heads, config.num_key_value_heads]
+        self._head_size, self._epsilon = model.model.layers[0].self_attn.head_dim, config.rms_norm_eps
+        self._layers = [self._join(layer) for layer in model.model.layers]
+        self._final_norm = _norm_weights(model.model.norm)
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+        """What goes into the head, [wanted, width]. `wanted` are places among the tokens."""
+        body, (query_heads, kv_heads) = self._model.model, self._heads
+        hidden = body.embed_tokens(ids)  # [tokens, width]
+        # The rotary embedding turns the halves (a, b) of each head into (a cos - b sin, b cos + a sin).
+        cos, sin = (table[0].unsqueeze(1) for table in body.rotary_emb(hidden, positions[None]))
+        half = self._head_size // 2
+        sin.narrow(-1, 0, half).neg_()
+
+        for number, layer in enumerate(self._layers):
+            heads = linear(self._unit(hidden), layer.query_key_value, layer.query_key_value_bias)
+            heads = heads.view(len(ids), -1, self._head_size)  # [tokens, heads of all three kinds, head size]
+            turned, value = heads.split_with_sizes([query_heads + kv_heads, kv_heads], dim=1)
+            if layer.head_norms is not None:
+                turned = self._unit(turned) * layer.head_norms
+            turned = torch.addcmul(turned * cos, turned.roll(half, dims=-1), sin)
+            query, key = turned.split_with_sizes(self._heads, dim=1)
+            attended = attend(number, query, key, value, self._head_size**-0.5).flatten(1)
+            if layer is self._layers[-1]:  # no later layer attends to the other tokens
+                hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
+            hidden = torch.addmm(hidden, attended, layer.output)
+
+            normed = self._unit(hidden)
+            hidden = torch.addmm(hidden, silu(linear(normed, layer.gate)) * linear(normed, layer.up), layer.down)
+        return self._unit(hidden) * self._final_norm
+
+    def _unit(self, vectors: Tensor) -> Tensor:
+        """Scaled to length 1. That is an RMS norm without its weights, which `_norm_weights` gives."""
+        if vectors.requires_grad:
+            return _ToUnitLength.apply(vectors, self._epsilon)
+        return vectors / _lengths(vectors, self._epsilon)
+
+    def _join(self, layer: Any) -> _Layer:
+        attention, mlp = layer.self_attn, layer.mlp
+        products = [attention.q_proj, attention.k_proj, attention.v_proj]
+        mlp_norm = _norm_weights(layer.post_attention_layernorm)
+        head_norms = None
+        if hasattr(attention, "q_norm"):
+            norms = torch.stack([_norm_weights(attention.q_norm), _norm_weights(attention.k_norm)])
+            head_norms = norms.repeat_interleave(torch.tensor(self._heads), dim=0)
+        return _Layer(
+            query_key_value=torch.cat([product.weight for product in products]) * _norm_weights(layer.input_layernorm),
+            query_key_value_bias=None if products[0].bias is None else torch.cat([p.bias for p in products]),
+            head_norms=head_norms,
+            output=attention.o_proj.weight.T,
+            gate=mlp.gate_proj.weight * mlp_norm,
+            up=mlp.up_proj.weight * mlp_norm,
+            down=mlp.down_proj.weight.T,
+        )
+
+
+def _norm_weights(norm: nn.RMSNorm) -> Tensor:
+    """A vector of length 1 has a root mean square of 1 / sqrt(size)."""
+    return norm.weight * len(norm.weight) ** 0.5
+
+
+class _ToUnitLength(torch.autograd.Function):
+    """Autograd's own backward pass would go over the vectors twice as often."""
+
+    @staticmethod
+    def forward(context: Any, vectors: Tensor, epsilon: float) -> Tensor:
+        lengths = _lengths(vectors, epsilon)
+        units = vectors / lengths
+        context.save_for_backward(units, lengths)
+        return units
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """A step along a vector does not change its direction, so that part of the gradient is taken out."""
+        units, lengths = context.saved_tensors
+        along = (gradient * units).sum(dim=-1, keepdim=True)
+        return torch.addcmul(gradient, units, along, value=-1).div_(lengths), None
+
+
+def _lengths(vectors: Tensor, epsilon: float) -> Tensor:
+    """sqrt(sum of squares + size * epsilon), which is the RMS norm's divisor times sqrt(size)."""
+    floor = torch.scalar_tensor((vectors.shape[-1] * epsilon) ** 0.5)
+    return torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).hypot_(floor)
