@@ -1,11 +1,15 @@
 PYTHON ?= python3
 INSTALL = pip install --quiet --constraint pins.txt
 
-.PHONY: demo bench test test-vllm test-slow test-gpu
+.PHONY: demo lab bench test test-vllm test-slow test-gpu
 
 # Options for demo.py go in ARGS: make demo ARGS="seed=1 out=runs/demo1"
 demo: .venv/.installed
 	.venv/bin/python demo.py $(ARGS)
+
+# A tiny agent from scratch, with no download. docs/lab.md has the questions to ask of it.
+lab: .venv/.installed
+	.venv/bin/python demo.py task=lab $(ARGS)
 
 # Side by side with TRL. On a GPU, run bench/against_trl.py in the environment that has its torch and vLLM.
 bench: .venv/.installed

@@ -1,6 +1,7 @@
-"""Cold start, evaluation, RL and evaluation again, on a small model and generated word problems.
+"""Cold start, evaluation, RL and evaluation again, on a small model and generated problems.
 
 python demo.py [key=value ...]
+python demo.py task=lab
 """
 
 import json
@@ -9,39 +10,59 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from nanoagentrl.run.finished import remove_checkpoints
 from nanoagentrl.support.files import Row, read_rows, read_summary
 from nanoagentrl.support.options import option, parse
 from nanoagentrl.support.scripts import run_main, run_script
 
+# The config files of each script, for each task.
+_CONFIGS = {
+    "demo": {"sft": ["configs/demo/sft.yaml"], "eval": ["configs/demo/eval.yaml"], "rl": ["configs/demo/rl.yaml"]},
+    "lab": {
+        "sft": ["configs/lab/base/sft.yaml"],
+        "eval": ["configs/lab/base/task.yaml", "configs/lab/base/eval.yaml"],
+        "rl": ["configs/lab/base/task.yaml", "configs/lab/base/rl.yaml"],
+    },
+}
+
 
 @dataclass
 class DemoConfig:
-    out: str = option("runs/demo", "The folder for the four runs.")
+    out: str = option("runs/demo", "The folder for the four runs. With task=lab, the default is runs/lab.")
     seed: int = option(0, "The seed of all four.", at_least=0)
     engine: str = option("auto", "What generates.", choices=("auto", "torch", "vllm"))
+    task: str = option(
+        "demo", "A pretrained model on word problems, or the lab's tiny one from scratch.", choices=tuple(_CONFIGS)
+    )
+    keep_checkpoints: bool = option(False, "Keep them beside the models, so that `steps` can be raised later.")
 
 
 def main(config: DemoConfig) -> None:
-    out, start = Path(config.out), time.monotonic()
-    shared = [
-        f"{key}={value}" for key, value in vars(config).items() if key != "out" and value != getattr(DemoConfig, key)
-    ]
-    for command, keys in [
-        ("sft", [f"out={out / 'sft'}"]),
-        ("eval", [f"model={out / 'sft/model'}", f"out={out / 'eval_sft'}"]),
-        ("rl", [f"model={out / 'sft/model'}", f"out={out / 'rl'}"]),
-        ("eval", [f"model={out / 'rl/model'}", f"out={out / 'eval_rl'}"]),
+    start = time.monotonic()
+    out = Path(f"runs/{config.task}" if config.out == DemoConfig.out else config.out)
+    changed = [key for key in ("seed", "engine") if getattr(config, key) != getattr(DemoConfig, key)]
+    shared = [f"{key}={getattr(config, key)}" for key in changed]
+    if config.task == "lab" and (status := run_script("examples/lab/build.py", [])):
+        sys.exit(status)
+    for command, model, name in [
+        ("sft", [], "sft"),
+        ("eval", [f"model={out / 'sft/model'}"], "eval_sft"),
+        ("rl", [f"model={out / 'sft/model'}"], "rl"),
+        ("eval", [f"model={out / 'rl/model'}"], "eval_rl"),
     ]:
-        if status := run_script(command, [f"configs/demo/{command}.yaml", *keys, *shared]):
+        if status := run_script(command, [*_CONFIGS[config.task][command], *model, f"out={out / name}", *shared]):
             sys.exit(status)
+        if not config.keep_checkpoints:
+            remove_checkpoints(out / name)
 
     _show_scores(out)
     _show_transcript(read_rows(out / "eval_sft/trajectories.jsonl"), read_rows(out / "eval_rl/trajectories.jsonl"))
-    print(f"\nThe demo took {time.monotonic() - start:.0f} seconds. Its report is {out / 'rl/report.html'}.")
+    seconds = time.monotonic() - start
+    print(f"\nThe {config.task} took {seconds:.0f} seconds. Its report is {out / 'rl/report.html'}.")
 
 
 def _show_scores(out: Path) -> None:
-    before, after = (read_summary(out / run)["demo_test"] for run in ("eval_sft", "eval_rl"))
+    before, after = (next(iter(read_summary(out / run).values())) for run in ("eval_sft", "eval_rl"))  # one benchmark
     n = after["samples"]
     print(f"\n{f'''{after['problems']} held-out problems''':<26}{'cold start':>12}{'after RL':>12}")
     for label, key, style in [

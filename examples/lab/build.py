@@ -5,29 +5,18 @@ python examples/lab/build.py [out=runs/lab]
 Nothing is downloaded, and the same world always gives the same files.
 """
 
+import hashlib
 import random
-import re
 import zlib
-from collections import Counter
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
-import torch
 import world
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
-from transformers.utils import logging
 
-from nanoagentrl.protocol.schemas import schema_of
+from nanoagentrl.errors import UserError
 from nanoagentrl.support.files import write_rows
 from nanoagentrl.support.options import option, parse
 from nanoagentrl.support.scripts import run_main
-
-END = "<|im_end|>"
-# Numbers and operators are tokens of their own, and so is the header after which the model starts to write.
-# All text between them is one token, however long. That makes a whole conversation some 50 tokens.
-STANDS_ALONE = r"\d+|(?<!<)[-+*/()=]|(?<=\d)>|\n<\|im_start\|>assistant\n"
 
 
 @dataclass
@@ -52,7 +41,7 @@ def draw_problems(family: str, count: int, held_out: bool, draw: random.Random) 
             problems.append(problem)
         if len(problems) == count:
             return problems
-    raise ValueError(f"The family {family} has too few different problems. Give it more, or lower held_out.")
+    raise UserError(f"The family {family} has too few different problems. Give it more, or lower held_out.")
 
 
 def write_problems(folder: Path, name: str, count: int, held_out: bool) -> None:
@@ -80,52 +69,30 @@ def write_conversations(folder: Path, count: int) -> list[list[dict]]:
     return samples
 
 
-def make_tokenizer(pieces: list[str]) -> PreTrainedTokenizerFast:
-    """Each piece is a token. So is each byte, for text that the world never had."""
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokens = {*as_bytes.alphabet(), *(as_bytes.pre_tokenize_str(piece)[0][0] for piece in pieces)}
-    # With equal scores, this model spells a text with the fewest tokens.
-    tokenizer = Tokenizer(models.Unigram([(token, -1.0) for token in sorted(tokens)]))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(STANDS_ALONE), "isolated"), as_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    template = files("nanoagentrl.protocol").joinpath("chatml_tools.jinja").read_text().replace("END_OF_TURN", END)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=template)
-
-
-def common_pieces(conversations: list[list[dict]]) -> list[str]:
-    texts = make_tokenizer([]).apply_chat_template(conversations, list(map(schema_of, world.TOOLS)), tokenize=False)
-    counts = Counter(piece for text in texts for piece in re.split(f"({STANDS_ALONE})|{re.escape(END)}", text) if piece)
-    return [piece for piece, _ in counts.most_common(500)]
-
-
-def write_model(folder: Path, tokenizer: PreTrainedTokenizerFast) -> None:
-    config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        head_dim=16,
-        initializer_range=0.1,  # from the usual 0.02, so small a model learns to ignore its context
-        tie_word_embeddings=True,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    print(f"{folder} has {model.num_parameters():,} parameters and {len(tokenizer)} tokens.")
+def fingerprint(config: BuildConfig) -> str:
+    """Of all that decides what is built."""
+    code = [Path(__file__).with_name(name).read_bytes() for name in ("world.py", "build.py", "untrained.py")]
+    return hashlib.sha256(repr([code, config.conversations, config.problems, config.held_out]).encode()).hexdigest()
 
 
 def main(config: BuildConfig) -> None:
-    logging.disable_progress_bar()
-    data = Path(config.out, "data")
+    data, model = Path(config.out, "data"), Path(config.out, "untrained")
+    mark = data / "built_from.txt"
+    if mark.exists() and model.exists() and mark.read_text() == fingerprint(config):
+        return print(f"{config.out} is built already.")
+    if runs := [path.parent for path in Path(config.out).rglob("run.json")]:
+        raise UserError(
+            f"The lab has changed since {runs[0]} was run, and old results should not pass for new ones. "
+            f"Remove or rename {config.out}, and give the command again."
+        )
+    from untrained import write_model  # here, since torch takes seconds to import
+
     data.mkdir(parents=True, exist_ok=True)
+    mark.unlink(missing_ok=True)
     write_problems(data, "train", config.problems, held_out=False)
     write_problems(data, "test", config.held_out, held_out=True)
-    conversations = write_conversations(data, config.conversations)
-    write_model(Path(config.out, "untrained"), make_tokenizer(common_pieces(conversations)))
+    write_model(model, write_conversations(data, config.conversations))
+    mark.write_text(fingerprint(config))
 
 
 if __name__ == "__main__":

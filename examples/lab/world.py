@@ -16,7 +16,7 @@ from nanoagentrl.graders import Grade, last_box
 from nanoagentrl.tools import ToolFailure
 from nanoagentrl.trajectory import Message, Problem
 
-HIGHEST_X = 19
+HIGHEST_X = 15
 # The operations that are applied to x, from left to right. The more there are, the harder the problem.
 FAMILIES = {
     "sums": ["+", "+-", "-+", "++-"],
@@ -27,17 +27,18 @@ INVERSE = {"+": "-", "-": "+", "*": "/"}
 
 
 def make_problem(family: str, draw: random.Random) -> dict:
-    """A row of data. Every number on the way lies between 1 and 99, so that each is a token that the model knows."""
+    """A row of data. Every number on the way lies between 1 and 60, so that each is a token that the model knows."""
     operations = draw.choice(FAMILIES[family])
     while True:
         x = draw.randint(1, HIGHEST_X)
-        left, values, steps = "x", [x], []
+        left, values = "x", [x]
+        steps: list[str] = []
         for operation in operations:
-            step = f"{operation}{draw.randint(2, 9)}"
+            step = f"{operation}{draw.randint(2, 7)}"
             left = f"({left}){step}" if operation == "*" and steps else f"{left}{step}"
             values.append(eval(f"{values[-1]}{step}"))
             steps.append(step)
-        if all(1 <= value <= 99 for value in values):
+        if all(1 <= value <= 60 for value in values):
             return {"question": f"{left}={values[-1]}", "answer": x, "steps": steps, "values": values}
 
 
@@ -71,10 +72,10 @@ def grade(problem: Problem, text: str) -> Grade:
     return Grade(answer, is_right, score=1.0 if is_right else -1.0)
 
 
-def real_teacher(problem: dict, draw: random.Random, thinks: float = 0.5, gives_up: float = 0.5) -> list[Message]:
+def real_teacher(problem: dict, draw: random.Random, thinks: float = 0.4, gives_up: float = 0.6) -> list[Message]:
     """A fallible solver at work, whose failures are kept. It leaves RL much to improve."""
     low, high = 1, HIGHEST_X  # x is known to lie between these
-    thought, guess = think(problem, draw, slips=0.3) if draw.random() < thinks else ("", draw.randint(low, high))
+    thought, guess = think(problem, draw, slips=0.5) if draw.random() < thinks else ("", draw.randint(low, high))
     reach = 2 if thought else HIGHEST_X  # a result that was worked out is at least close
     turns = []
     for _ in range(4):

@@ -1,3 +1,4 @@
+# After task.yaml: the lab's RL. The loss and the reward are the defaults, which are GRPO-TCR.
 model: runs/lab/sft/model
 data: runs/lab/data/train.jsonl
 out: runs/lab/rl
@@ -9,9 +10,5 @@ batch:
   stored_groups: 1
 optimizer:
   lr: 2.0e-4
-validation:
-  data: runs/lab/data/test.jsonl
-  n: 4
-  every: 100
 checkpoint:
-  every: 100
+  every: 50

@@ -2,7 +2,7 @@
 model: runs/lab/untrained
 data: runs/lab/data/real.jsonl
 out: runs/lab/sft
-steps: 1000
+steps: 800
 tools:
   names: [examples/lab/world.py:check]
 batch:
@@ -12,4 +12,4 @@ optimizer:
 validation:
   every: 100
 checkpoint:
-  every: 1000
+  every: 400

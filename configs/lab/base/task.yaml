@@ -7,7 +7,6 @@ problems:
 grader:
   function: examples/lab/world.py:grade
 rollout:
-  max_prompt_tokens: 32
   max_response_tokens: 64
   max_turns: 5
   max_in_flight: 256
