@@ -50,9 +50,10 @@ def main(config: DemoConfig) -> None:
         ("rl", [f"model={out / 'sft/model'}"], "rl"),
         ("eval", [f"model={out / 'rl/model'}"], "eval_rl"),
     ]:
+        was_finished = (out / name / "model").exists()  # then its checkpoints were kept on purpose
         if status := run_script(command, [*_CONFIGS[config.task][command], *model, f"out={out / name}", *shared]):
             sys.exit(status)
-        if not config.keep_checkpoints:
+        if not (config.keep_checkpoints or was_finished):
             remove_checkpoints(out / name)
 
     _show_scores(out)

@@ -15,6 +15,7 @@ if os.path.exists("/sys/class/net/lo"):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,26 @@ def models(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def lab_folder(tmp_path_factory):
+    """Holds runs/lab as `make lab` leaves it after the cold start. That takes a minute, once."""
+    from nanoagentrl.run.finished import remove_checkpoints
+    from nanoagentrl.support.scripts import ROOT
+
+    folder = tmp_path_factory.mktemp("lab")
+    for script, *arguments in (["examples/lab/build.py"], ["train_sft.py", "configs/lab/base/sft.yaml"]):
+        subprocess.run([sys.executable, ROOT / script, *arguments], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    remove_checkpoints(folder / "runs/lab/sft")
+    return folder
+
+
+@pytest.fixture
+def lab(lab_folder, monkeypatch):
+    """For what a random model cannot show. The lab's agent thinks, calls its tool, and is right a third of the time."""
+    monkeypatch.chdir(lab_folder)
+    return ["configs/lab/base/task.yaml", "configs/lab/base/rl.yaml", "limit=100", "log.report_seconds=null"]
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
-"""Every published recipe, shrunk by configs/tiny.yaml, on a tiny model that has learnt the recipe's way to call."""
+"""Dry runs of every published recipe: with its own tools and tags, and with its algorithm on the lab's agent."""
+
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, read_jsonl, write_jsonl
@@ -13,6 +15,7 @@ from nanoagentrl.support.options import parse
 from nanoagentrl.tools import Toolbox
 from train_sft import cross_entropy
 
+RECIPES = sorted(path.stem for path in ROOT.glob("configs/rl/*.yaml"))
 CALLS = {"code_interpreter": ({"code": "1"}, "1\n"), "search": ({"query": "z"}, "No results were found.")}
 
 
@@ -49,7 +52,7 @@ def cold_start(models, tmp_path_factory):
     return model_for
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in ROOT.glob("configs/rl/*.yaml")))
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_calls_its_tool_and_trains_in_a_dry_run(cold_start, tmp_path, monkeypatch, recipe):
     monkeypatch.chdir(tmp_path)
     data = write_jsonl("one.jsonl", [{"question": "One?", "answer": "1"}])
@@ -66,3 +69,18 @@ def test_every_recipe_calls_its_tool_and_trains_in_a_dry_run(cold_start, tmp_pat
     assert (last["tool_success"] > 0.5) == (recipe != "dapo")
     assert (first["branches"] + last["branches"] > 0) == (recipe in ("arpo", "aepo"))
     assert ("value_loss" in last) == (recipe in ("retool", "search_r1_ppo"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipes_algorithm_trains_an_agent_of_several_turns(lab, tmp_path, recipe):
+    published = parse(RlConfig, [f"configs/rl/{recipe}.yaml", "configs/tiny.yaml"])
+    sections = {name: getattr(published, name) for name in ("advantage", "branching", "collect", "critic", "loss")}
+    keys = ["steps=2", "optimizer.lr=5e-4", "batch.problems=24", "batch.samples=4"]  # so that some groups are all wrong
+    train_rl.main(replace(parse(RlConfig, [*lab, *keys, f"out={tmp_path}"]), **sections))
+
+    first, last = read_jsonl(tmp_path / "metrics.jsonl")
+    assert max(first["logprob_gap"], last["logprob_gap"]) < 1e-4
+    assert first["turns"] > 2 and 0.7 < first["tool_success"] < 1 and 0.15 < first["accuracy"] < 0.6
+    assert last["clip_low"] + last["clip_high"] > 0  # the later mini-batches meet weights that have moved
+    assert (first["branches"] > 0.1) == (recipe in ("arpo", "aepo"))
+    assert (first["passed_over_groups"] + last["passed_over_groups"] > 0) == (recipe == "dapo")

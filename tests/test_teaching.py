@@ -79,29 +79,25 @@ def test_training_takes_the_example_reward(guesser, tmp_path):
     assert {(row["correct"], row["reward"]) for row in rows} == {(True, 1), (False, 0)}  # the usual grader gives -1
 
 
-def walk_through(model):
+def walk_through():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.DOTALL)
-    code = "\n".join(blocks).replace('"runs/demo/sft/model"', repr(model)).replace("= 192", "= 32")
     names = {}
-    try:
-        exec(code, names)
-    finally:
-        names["grader"].close()
-        names["sandbox"].close()
+    exec("\n".join(blocks), names)
     return names
 
 
-def test_the_walkthroughs_code_runs_and_its_assertions_hold(guesser):
-    names = walk_through(guesser)
+def test_the_walkthroughs_code_runs_and_its_assertions_hold(lab):
+    names = walk_through()
     advantages = [trajectory.advantage for trajectory in names["group"]]
     assert len(advantages) == 8 and min(advantages) < 0 < max(advantages) and names["norm"] > 0
+    assert names["ours"].tool_calls > 1
 
 
-def test_the_walkthrough_notices_a_loss_of_the_wrong_sign(guesser, monkeypatch):
+def test_the_walkthrough_notices_a_loss_of_the_wrong_sign(lab, monkeypatch):
     right = loss.clipped_ratio
     monkeypatch.setattr(loss, "clipped_ratio", lambda ratio, advantages, config: right(ratio, -advantages, config))
     with pytest.raises(AssertionError):
-        walk_through(guesser)
+        walk_through()
 
 
 def core_files():

@@ -1,0 +1,158 @@
+"""The lab: its world, what is built from it, its controls, its questions and its notebook."""
+
+import asyncio
+import json
+import random
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, read_jsonl
+
+import demo
+import sweep
+import train_rl
+from nanoagentrl.config import RlConfig
+from nanoagentrl.policy.models import read_model
+from nanoagentrl.protocol.schemas import schema_of
+from nanoagentrl.support.files import read_summary
+from nanoagentrl.support.options import parse
+from nanoagentrl.support.plugins import load_function
+from nanoagentrl.tools import ToolFailure
+from nanoagentrl.trajectory import Problem
+
+QUESTIONS = sorted(path.stem for path in ROOT.glob("configs/lab/*.yaml"))
+
+
+@pytest.fixture(scope="module")
+def world():
+    return sys.modules[load_function(f"{ROOT}/examples/lab/world.py:check", "").__module__]
+
+
+def solutions(question):
+    return [x for x in range(-100, 100) if eval(question.replace("=", "=="), {"x": x})]
+
+
+def test_each_problem_has_its_answer_as_its_one_solution(world):
+    draw = random.Random(0)
+    for family in list(world.FAMILIES) * 40:
+        problem = world.make_problem(family, draw)
+        assert solutions(problem["question"]) == [problem["answer"]]
+
+
+@pytest.mark.parametrize(
+    ("equation", "verdict"), [("5*3+4=19", "right"), ("6*3+4=19", "too high"), ("(1-4)*2=3", "too low")]
+)
+def test_the_tool_compares_the_sides(world, equation, verdict):
+    assert asyncio.run(world.check(equation)) == verdict
+
+
+@pytest.mark.parametrize("equation", ["x+1=2", "(1+2=3", "1+2)=3", "9**9**9=1", "1+1", "exit()=1", "01+1=2"])
+def test_the_tool_fails_on_all_that_is_no_equation_of_numbers(world, equation):
+    with pytest.raises(ToolFailure):
+        asyncio.run(world.check(equation))
+
+
+def test_the_teachers_differ_as_the_questions_need(world):
+    draw, seen = random.Random(0), {name: Counter() for name in world.TEACHERS}
+    for problem in (world.make_problem(family, draw) for family in list(world.FAMILIES) * 100):
+        for name, teacher in world.TEACHERS.items():
+            turns = teacher(problem, draw)
+            results = [turn["content"] for turn in turns if turn["role"] == "tool"]
+            calls = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", [])]
+            assert results == [world.compare_sides(call["equation"]) for call in calls]  # none is made up
+            is_right = turns[-1]["content"] == f"\\boxed{{{problem['answer']}}}"
+            thinks = "<think>" in turns[0]["content"]
+            seen[name].update(calls=len(calls), right=is_right, thinks=thinks, recovers=is_right and "error" in results)
+    assert +seen["stitched"] == {"calls": 300, "right": 300, "thinks": 300}
+    assert seen["real"]["recovers"] > 0 and 100 < seen["real"]["right"] < 200
+    assert (seen["reactive"]["thinks"], seen["deliberate"]["thinks"]) == (0, 300)
+    assert seen["reactive"]["calls"] > seen["deliberate"]["calls"]
+
+
+def test_no_test_problem_is_ever_trained_on(lab, world):
+    test = [row["question"] for row in read_jsonl("runs/lab/data/test.jsonl")]
+    met = {row["question"] for row in read_jsonl("runs/lab/data/train.jsonl")}
+    for name in world.TEACHERS:
+        met |= {row["messages"][0]["content"] for row in read_jsonl(f"runs/lab/data/{name}.jsonl")}
+    assert len(set(test)) == len(test) >= 256 and met.isdisjoint(test)
+
+
+def test_a_prompt_of_few_long_tokens_fits_a_small_limit(lab, world):
+    protocol = read_model("runs/lab/untrained", [schema_of(world.check)]).protocol
+    messages = [{"role": "user", "content": "x*3+4=19"}]
+    assert protocol.prompt(messages, limit=16) == protocol.prompt(messages) and protocol.prompt_fits(messages, 16)
+
+
+def test_the_lab_is_built_once_and_not_over_old_results(lab):
+    def build(*keys):
+        return subprocess.run([sys.executable, ROOT / "examples/lab/build.py", *keys], capture_output=True, text=True)
+
+    before = Path("runs/lab/data/test.jsonl").stat().st_mtime_ns
+    again, changed = build(), build("held_out=9")
+    assert again.returncode == 0 and "built already" in again.stdout
+    assert changed.returncode == 1 and "Remove or rename runs/lab" in changed.stderr
+    assert Path("runs/lab/data/test.jsonl").stat().st_mtime_ns == before
+
+
+def test_the_random_reward_does_not_know_the_answer():
+    reward = load_function("examples/lab/controls.py:random_reward", "")
+    problems = [Problem("", index, "custom", "", [], 5) for index in range(1000)]
+    for answer in (5, 6):
+        grades = [reward(problem, f"\\boxed{{{answer}}}") for problem in problems]
+        assert {grade.correct for grade in grades} == {answer == 5}
+        assert abs(sum(grade.score for grade in grades)) < 100  # three standard deviations
+
+
+def test_the_unmasked_control_trains_on_all_that_follows_the_prompt(lab, tmp_path):
+    keys = ["advantage.function=examples/lab/controls.py:train_on_tool_output", "loss.max_logprob_gap=100"]
+    train_rl.main(parse(RlConfig, [*lab, *keys, "steps=1", "batch.stored_groups=16", f"out={tmp_path}"]))
+    [step], rows = read_jsonl(tmp_path / "metrics.jsonl"), read_jsonl(tmp_path / "trajectories/step_000001.jsonl")
+    assert step["trained_tokens"] > 1.1 * step["generated_tokens"]
+    assert all(row["mask"] == [place >= row["prompt_tokens"] for place in range(len(row["ids"]))] for row in rows)
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_each_question_is_a_valid_sweep_and_is_on_the_findings_page(name):
+    config = parse(sweep.SweepConfig, [f"configs/lab/{name}.yaml"])
+    runs = [sweep._stages(config, label, keys, seed=0) for label, keys in sweep._settings(config).items()]
+    assert len({json.dumps(run[0].settings) for run in runs}) == len(runs) > 1
+    assert [sweep._preparation(line) for line in config.prepare] and len(config.seeds) >= 5
+    page = (ROOT / "docs/lab.md").read_text()
+    section = next(text for text in page.split("\n### ")[1:] if f"python sweep.py configs/lab/{name}.yaml" in text)
+    assert f"images/lab_{name}.svg" in section and f"{config.primary} (primary)" in section
+
+
+@pytest.mark.parametrize(("keys", "kept"), [([], ["sft"]), (["keep_checkpoints=true"], ["rl", "sft"])])
+def test_the_demo_removes_only_checkpoints_that_it_has_just_made(tmp_path, monkeypatch, keys, kept):
+    def train(command, arguments):
+        if command in ("sft", "rl"):
+            out = Path(re.search(r"out=(\S+)", " ".join(arguments))[1])
+            for folder in ("model", "checkpoints/step_000001"):
+                (out / folder).mkdir(parents=True, exist_ok=True)
+            (out / "run.json").write_text('{"settings": {"steps": 1, "data": null}}')
+            (out / "metrics.jsonl").write_text('{"step": 1}\n')
+        return 0
+
+    monkeypatch.chdir(tmp_path)
+    train("sft", ["out=runs/lab/sft"])  # from an earlier day
+    monkeypatch.setattr(demo, "run_script", train)
+    monkeypatch.setattr(demo, "_show_scores", lambda out: sys.exit(0))
+    with pytest.raises(SystemExit):
+        demo.main(parse(demo.DemoConfig, ["task=lab", *keys]))
+    assert sorted(path.parent.name for path in tmp_path.glob("runs/lab/*/checkpoints")) == kept
+
+
+def test_the_notebook_runs_and_its_agent_learns(lab):
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook = nbformat.read(ROOT / "examples/lab/lab.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": str(Path.cwd())}}).execute()
+    shown = {kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
+    assert {"image/png", "image/svg+xml", "text/markdown"} <= shown
+    before, after = (read_summary(Path("runs/lab", run))["test"] for run in ("eval_sft", "notebook/eval"))
+    assert 0.25 < before["avg@4"] < 0.45 and after["avg@4"] > before["avg@4"] + 0.1
