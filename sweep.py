@@ -89,8 +89,11 @@ def main(config: SweepConfig) -> None:
     shares = share_out(config.jobs, config.ranks, cores()) if config.jobs > 1 else []
     stages = {stage.folder: stage for run in runs.values() for stage in run}  # a shared stage counts once
 
-    if not all(stage.done for stage in stages.values()):
-        for command, *arguments in preparations:
+    is_work_left = not all(stage.done for stage in stages.values())
+    for command, *arguments in preparations:
+        # These answer at once if they are done, and can object that the finished runs are out of date.
+        is_quick = command.endswith(".py") or (command in ("sft", "rl") and not config.keep_checkpoints)
+        if is_work_left or is_quick:
             _prepare(config, command, arguments)
     failures = _run(config, stages, shares)
 

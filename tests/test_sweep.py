@@ -118,6 +118,15 @@ def start(*keys):
     sweep.main(parse(sweep.SweepConfig, list(keys)))
 
 
+def test_a_finished_sweep_shows_no_table_if_its_own_preparation_objects(scripts, monkeypatch):
+    Path("make.py").touch()
+    keys = ["rl=configs/demo/rl.yaml", "prepare=[make.py out=made]", "seeds=[0]"]
+    start(*keys)
+    monkeypatch.setattr(sweep, "run_script", lambda *arguments: 1)
+    with pytest.raises(UserError, match=r"make\.py"):
+        start(*keys)
+
+
 def test_a_sweep_goes_on_past_a_failure_and_resumes(scripts, tmp_path):
     commands, faults = scripts
     keys = ["rl=configs/demo/rl.yaml", "grid.loss.clip_high=[0.2,0.3]", "prepare=[sft configs/demo/sft.yaml]"]

@@ -70,8 +70,9 @@ def write_conversations(folder: Path, count: int) -> list[list[dict]]:
 
 
 def fingerprint(config: BuildConfig) -> str:
-    """Of all that decides what is built."""
-    code = [Path(__file__).with_name(name).read_bytes() for name in ("world.py", "build.py", "untrained.py")]
+    """Of the lab's own code and sizes. A run's folder notices a change of config or data, but not of these."""
+    names = ("world.py", "controls.py", "build.py", "untrained.py")
+    code = [Path(__file__).with_name(name).read_bytes() for name in names]
     return hashlib.sha256(repr([code, config.conversations, config.problems, config.held_out]).encode()).hexdigest()
 
 

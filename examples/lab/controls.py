@@ -12,7 +12,7 @@ from nanoagentrl.trajectory import Grade, Problem, Trajectory
 
 
 def random_reward(problem: Problem, text: str) -> Grade:
-    """The score is a toss of a coin, seeded so that a run can be repeated. `correct` stays true to the answer."""
+    """The score is a toss of a coin, seeded by the problem and the text. `correct` stays true to the answer."""
     coin = random.Random(f"{problem.index}/{text}")
     return replace(grade(problem, text), score=coin.choice([-1.0, 1.0]))
 

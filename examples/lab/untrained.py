@@ -47,7 +47,7 @@ def write_model(folder: Path, conversations: list[list[dict]]) -> None:
         num_attention_heads=4,
         num_key_value_heads=4,
         head_dim=16,
-        initializer_range=0.1,  # from the usual 0.02, so small a model learns to ignore its context
+        initializer_range=0.1,  # with the usual 0.02, a model this small learns to ignore its context
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,
     )

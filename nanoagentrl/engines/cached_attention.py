@@ -14,8 +14,9 @@ from nanoagentrl.policy.packing import common_prefix
 
 CACHED_ATTENTION = "nanoagentrl_cached"
 _WORTH_SHARING = 1024  # cached tokens that need not be read, from which attending in two parts is faster
-# A row with no more new and cached tokens than these attends in less time than a call of its own would take.
-_FEW_NEW, _FEW_CACHED = 32, 1024
+# Rows that attend together are copied. That beats a call for each only with few new tokens and a small cache.
+_FEW_NEW = 32
+_SMALL_CACHE = 2**15  # numbers in a row's keys, for one layer
 _SMALL_HEAD = 32  # up to this size, PyTorch's CPU kernel spends most of its time on starting each head
 
 
@@ -45,11 +46,12 @@ class StepTokens:
 def lay_out(cache: Tensor, sequences: list[list[int]], computed: list[int]) -> tuple[Tensor, StepTokens]:
     """The ids that a step reads, and their places. Each row has its first `computed` tokens in the cache."""
     newest = [len(ids) - 1 for ids in sequences]
+    few_cached = _SMALL_CACHE // (cache.shape[3] * cache.shape[5])
     long: list[tuple[int, int, int]] = []
     short: list[tuple[int, int, int]] = []
     for row, (start, stop) in enumerate(zip(computed, newest, strict=True)):
         if start < stop:
-            (short if stop - start <= _FEW_NEW and stop <= _FEW_CACHED else long).append((row, start, stop))
+            (short if stop - start <= _FEW_NEW and stop <= few_cached else long).append((row, start, stop))
 
     ids, rows, positions = [ids[-1] for ids in sequences], list(range(len(sequences))), list(newest)
     for row, start, stop in long + short:

@@ -180,7 +180,7 @@ class TorchEngine(Engine):
         """The last row moves into the gap."""
         sequence, last = self._running[row], self._running.pop()
         if self._batched:
-            self._ended.append((sequence.ids[:-1], self._rows[row].narrow_copy(_TOKENS, 0, sequence.computed)))
+            self._ended.append((sequence.ids[:-1], self._rows[row].narrow(_TOKENS, 0, sequence.computed).clone()))
             if len(self._ended) > self._cache.shape[2]:
                 self._ended.popleft()
         if last is not sequence:
@@ -204,6 +204,7 @@ class TorchEngine(Engine):
     def _fill(self, row: int, source: Tensor | None, tokens: int) -> None:
         if row == len(self._rows):
             # Attention masks what lies behind a row's tokens, but a masked NaN would still spoil the sum.
+            # Later on, what earlier requests left there is finite, and can stay.
             self._rows.append(self._cache.select(2, row).zero_())
         if source is not None:
             self._rows[row].narrow(_TOKENS, 0, tokens).copy_(source.narrow(_TOKENS, 0, tokens))

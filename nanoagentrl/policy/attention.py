@@ -53,7 +53,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, visible: Te
 
 
 def attend_in_tree(layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float, tree: Tree) -> Tensor:
-    """The three inputs and the result are [the pack's tokens, heads, head size]."""
+    """The three inputs and the result are [the pack's tokens, heads, head size]. Only a cache would need `layer`."""
 
     def by_block(heads: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
         return heads[None].transpose(1, 2).split(sizes, dim=2)  # each [1, heads, tokens, head size]

@@ -63,7 +63,7 @@ def load_model(spec: ModelSpec, dtype: torch.dtype | str, attention: str | None)
 
     Sampler and trainer must compute the same function. Train mode adds dropout, skipped layers and noise in routers.
     """
-    remedy = "Fetch or save it again: a finished run does that when its command is repeated."
+    remedy = "Fetch or save it again: a finished run that has its checkpoints does that when its command is repeated."
     try:
         model, loaded = AutoModelForCausalLM.from_pretrained(
             spec.name,

@@ -20,7 +20,7 @@ from torch import Tensor
 from nanoagentrl.trajectory import Trajectory
 
 _BLOCK_TOKENS = 256  # short neighbours attend in one call, up to this many tokens
-_SHORT_BLOCK_TOKENS = 64
+_SHORT_BLOCK_TOKENS = 64  # the same on a CPU, where their paths are short too
 
 
 @dataclass
