@@ -20,7 +20,7 @@ from nanoagentrl.data.batches import batches
 from nanoagentrl.policy import Policy
 from nanoagentrl.policy.models import read_model
 from nanoagentrl.policy.optimizer import Optimizer, learning_rate
-from nanoagentrl.run.folder import run_folder
+from nanoagentrl.run.folder import keep_template_choice, run_folder
 from nanoagentrl.run.idle_keys import report_idle_keys
 from nanoagentrl.run.inputs import sft_examples, show_mask
 from nanoagentrl.run.launch import launch
@@ -71,13 +71,15 @@ def sft_step(
 
 def main(config: SftConfig) -> None:
     report_idle_keys(config)
+    keep_template_choice(config)
     # A conversation that lists no tools is shown the ones that RL will offer. None of them runs here.
     tools = Toolbox(config.tools, Sandbox(SandboxConfig()))
-    spec = read_model(config.model, tools.schemas, config.precision, config.tools.protocol)
+    spec = read_model(config.model, tools.schemas, config.precision, config.tools.protocol, config.template)
     examples, held_out = sft_examples(config, spec)
     total = total_steps(config, len(examples), config.batch.size)
     say(f"Training on {len(examples)} conversations for {total} steps, and validating on {len(held_out)}.")
     if config.check == "data":
+        say(spec.protocol.describe())
         return show_mask(max(examples[:100], key=lambda example: len(example.turns) > 1), spec.protocol)
 
     with run_folder("sft", config, (example.messages for example in examples)) as out:

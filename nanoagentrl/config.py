@@ -74,6 +74,17 @@ class ToolsConfig:
 
 
 @dataclass
+class TemplateConfig:
+    file: str | None = option(None, "A Jinja file to take the place of the model's chat template.")
+    arguments: dict[str, Any] = option({}, "The template's own arguments: template.arguments.enable_thinking=false.")
+    choice: str = option(
+        "auto",
+        "auto: ChatML only for a model with no tool format. v1: for all but Hermes JSON, as in version 1.",
+        choices=("auto", "v1"),
+    )
+
+
+@dataclass
 class EnvironmentConfig:
     factory: str | None = option(
         None, "Makes an object for each episode, in TRL's or Gymnasium's shape: FILE.py:NAME or MODULE:NAME."
@@ -373,6 +384,8 @@ class JobConfig:
     tools: ToolsConfig = field(default_factory=ToolsConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    # Keyword-only, so that the fields of the subclasses keep their places.
+    template: TemplateConfig = field(default_factory=TemplateConfig, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.check == "preflight" and not isinstance(self, RlConfig):

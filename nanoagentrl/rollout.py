@@ -14,7 +14,7 @@ from nanoagentrl.config import RolloutConfig
 from nanoagentrl.engines import Completion, Engine, Request
 from nanoagentrl.environment import Environment, Reply
 from nanoagentrl.graders import Grader
-from nanoagentrl.protocol import ChatProtocol
+from nanoagentrl.protocol import ChatProtocol, with_names
 from nanoagentrl.support import distributed, interrupt
 from nanoagentrl.support.console import progress
 from nanoagentrl.tools import Toolbox
@@ -141,7 +141,7 @@ async def take_turn(
     was_cut_short = not turn.stopped  # the budget ran out before the model ended its turn
 
     # Let the environment answer it. Plain tools do so by running its calls.
-    message, calls = protocol.parse(turn.ids)
+    message, calls = protocol.parse_after(trajectory.messages[-1], turn.ids)
     is_last_turn = len(trajectory.turns) + 1 >= config.max_turns
     reply = Reply() if was_cut_short else await environment.step(message, calls, trajectory, is_last_turn)
 
@@ -161,7 +161,7 @@ async def take_turn(
         return episode.end(StopReason.MAX_TURNS)
 
     # Append the reply, with the template's tokens around it. Those depend on the token that ended the turn.
-    observation = protocol.observation(turn.ids[-1], reply.messages, limit=config.max_response_tokens)
+    observation = protocol.observation(turn.ids[-1], with_names(reply.messages, calls), config.max_response_tokens)
     if trajectory.response_tokens + len(observation) >= config.max_response_tokens:
         return episode.end(StopReason.NO_ROOM_FOR_RESULT)
     trajectory.append(observation)  # without logprobs, so these are not

@@ -124,8 +124,8 @@ def test_a_base_model_stops_on_either_token_and_its_turn_is_closed():
     assert protocol.decode(glue).startswith("<|im_end|>\n<|im_start|>user\n<tool_response>")
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen3_coder", "smollm2", None])
-def test_a_template_without_hermes_calls_is_replaced(name, capsys):
+@pytest.mark.parametrize("name", ["llama3", "smollm2", None])
+def test_a_template_without_calls_is_replaced(name, capsys):
     tokenizer = tiny_tokenizer(name and real_template(name), eos="<|eot_id|>", specials=["<|eot_id|>"])
     protocol = ChatProtocol(tokenizer, SCHEMAS)
     assert "ChatML" in capsys.readouterr().err

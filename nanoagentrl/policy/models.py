@@ -12,8 +12,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file, logging
 
+from nanoagentrl.config import TemplateConfig
 from nanoagentrl.errors import UserError
 from nanoagentrl.protocol import ChatProtocol, Schemas
+from nanoagentrl.protocol.choice import set_template
 from nanoagentrl.protocol.inline import InlineProtocol
 from nanoagentrl.support import distributed
 
@@ -30,7 +32,9 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
-def read_model(name: str, tools: Schemas, precision: str = "auto", protocol: str = "chat") -> ModelSpec:
+def read_model(
+    name: str, tools: Schemas, precision: str = "auto", protocol: str = "chat", template: TemplateConfig | None = None
+) -> ModelSpec:
     logging.disable_progress_bar()
     path = Path(name)
     if (path / "model" / "config.json").is_file() and not (path / "config.json").is_file():
@@ -53,6 +57,9 @@ def read_model(name: str, tools: Schemas, precision: str = "auto", protocol: str
         on_gpu = distributed.device().type == "cuda"
         precision = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     ends, dtype = [eos] if isinstance(eos, int) else eos or [], getattr(torch, precision)
+    if template:
+        spells_calls = bool(tools) and protocol == "chat"
+        set_template(tokenizer, spells_calls, template.file, template.arguments, as_version_1=template.choice == "v1")
     if protocol == "chat":
         return ModelSpec(name, config, ChatProtocol(tokenizer, tools, ends), dtype)
     return ModelSpec(name, config, InlineProtocol(protocol, tokenizer, tools, ends), dtype)

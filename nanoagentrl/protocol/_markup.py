@@ -3,14 +3,11 @@
 Text is read once, from left to right. No pattern gives back what it has taken (`*+`), so the time is linear.
 """
 
-import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from functools import cache
 
-from nanoagentrl.trajectory import Call
-
-MAX_DEPTH = 32  # copying, pickling and storing a call all recurse, and must not be the first to fail
+from nanoagentrl.protocol.thoughts import THINK, ThoughtTags
 
 
 def any_number_of(*patterns: str) -> str:
@@ -23,26 +20,41 @@ def up_to(*tags: str) -> str:
 
 
 # A call is whole if its quotes pair up. Outside of its strings, JSON has neither < nor a backslash.
-_JSON_STRING = '"' + any_number_of(r'[^"\\]+', r"\\.") + '"'
-_WHOLE_CALL = "<tool_call>" + any_number_of(r'[^"<\\]+', _JSON_STRING) + "</tool_call>"
-_BROKEN_CALL = f"<tool_call>{up_to('</tool_call>')}(?:</tool_call>)?"
+JSON_STRING = '"' + any_number_of(r'[^"\\]+', r"\\.") + '"'
+JSON = any_number_of(r'[^"<\\]+', JSON_STRING)
+WHOLE_CALL = f"<tool_call>{JSON}</tool_call>"
+BROKEN_CALL = f"<tool_call>{up_to('</tool_call>')}(?:</tool_call>)?"
 _NO_MENTION = r"(?!(?<=`)</?\w{1,9}>`)"  # prose names a tag by putting it between backticks
-_OUTSIDE_THOUGHT = re.compile(f"(?=<){_NO_MENTION}(?:</?think>|{_WHOLE_CALL}|{_BROKEN_CALL})", re.DOTALL)
-# A thought may mention <tool_call> even without backticks.
-_INSIDE_THOUGHT = re.compile(f"{_NO_MENTION}</think>|{_WHOLE_CALL}", re.DOTALL)
+
+
+@cache
+def call_markup(whole: str, broken: str, tags: ThoughtTags) -> tuple[re.Pattern, re.Pattern]:
+    """What to look for outside of a thought, and inside one, which may mention a call's tag even without backticks."""
+    opening, closing = re.escape(tags.opening), re.escape(tags.closing)
+    start = r"(?=[<\[{]| to=)"  # how all markup begins. It spares trying each pattern at each letter.
+    outside = f"{start}{_NO_MENTION}(?:{opening}|{closing}|{whole}|{broken})"
+    inside = f"{start}(?:{_NO_MENTION}{closing}|{whole})"
+    return re.compile(outside, re.DOTALL), re.compile(inside, re.DOTALL)
+
+
+_OUTSIDE_THOUGHT, _INSIDE_THOUGHT = call_markup(WHOLE_CALL, BROKEN_CALL, THINK)
 
 
 def outside_thoughts(
-    text: str, thinking: bool = False, outside: re.Pattern = _OUTSIDE_THOUGHT, inside: re.Pattern = _INSIDE_THOUGHT
+    text: str,
+    thinking: bool = False,
+    outside: re.Pattern = _OUTSIDE_THOUGHT,
+    inside: re.Pattern = _INSIDE_THOUGHT,
+    tags: ThoughtTags = THINK,
 ) -> tuple[list[re.Match], bool]:
     """The calls that are not in a thought, and whether the text ends in one. `thinking`: whether it begins in one."""
     found: list[re.Match] = []
     position = 0
     while match := (inside if thinking else outside).search(text, position):
         position = match.end()
-        if match[0] == "<think>":
+        if match[0] == tags.opening:
             thinking = True
-        elif match[0] == "</think>":
+        elif match[0] == tags.closing:
             if not thinking:  # some models leave out the opening tag, and then all so far was a thought
                 found.clear()
             thinking = False
@@ -52,34 +64,7 @@ def outside_thoughts(
 
 
 def without_calls(text: str) -> str:
-    return re.sub(_WHOLE_CALL, "", text, flags=re.DOTALL)
-
-
-def read_call(text: str) -> Call:
-    """The call that `text` spells, from its <tool_call> on."""
-    if not text.endswith("</tool_call>"):
-        return Call(error="the closing tag is missing")
-    body = text.removeprefix("<tool_call>").removesuffix("</tool_call>")
-    try:
-        call = json.loads(body, strict=False)  # models often leave raw newlines in a program
-        arguments = call.get("arguments", {}) if isinstance(call, dict) else None
-        arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
-        # Python reads NaN, 1e999 and half of a character, but a JSON file in UTF-8 cannot hold them.
-        json.dumps([call, arguments], allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        return Call(error=f"it is not valid JSON: {error}")
-    if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
-        return Call(error='it must be a JSON object with a "name" and an object of "arguments"')
-    if _is_deeper(arguments, MAX_DEPTH):
-        return Call(error=f"its arguments are nested more than {MAX_DEPTH} deep")
-    return Call(call["name"], arguments)
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
+    return re.sub(WHOLE_CALL, "", text, flags=re.DOTALL)
 
 
 def inline_markup(calls: dict[str, str], others: Iterable[str], finished: bool = True) -> re.Pattern:
@@ -88,7 +73,7 @@ def inline_markup(calls: dict[str, str], others: Iterable[str], finished: bool =
     A call that is not closed may be a mere mention of its tag, so its match ends at the next tag that could be markup.
     """
     names = "|".join([*calls.values(), *others, "think"])
-    patterns = [_WHOLE_CALL]
+    patterns = [WHOLE_CALL]
     for tool, name in calls.items():
         if tool == "code_interpreter":
             start = _python(f"</{name}>", f"</?(?:{names})>", finished)

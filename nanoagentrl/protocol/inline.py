@@ -10,7 +10,9 @@ from typing import Any
 
 from nanoagentrl.errors import UserError
 from nanoagentrl.protocol._markup import any_number_of, closing_tag, inline_markup, outside_thoughts, up_to
-from nanoagentrl.protocol.chat import ChatProtocol, Schemas, _with_thought_closed, _without_opening_tag
+from nanoagentrl.protocol._spelling import with_thought_closed
+from nanoagentrl.protocol.chat import ChatProtocol
+from nanoagentrl.protocol.formats import Schemas
 from nanoagentrl.trajectory import Call, Message
 
 
@@ -57,6 +59,7 @@ class InlineProtocol(ChatProtocol):
     """The chat template spells the prompt, and knows nothing of the tools."""
 
     def __init__(self, name: str, tokenizer: Any, tools: Schemas, eos_ids: Iterable[int] = ()) -> None:
+        self._name = name
         self.spelling = spelling = SPELLINGS[name]
         self._offered = [tool["function"]["name"] for tool in tools]
         if untagged := [tool for tool in self._offered if tool not in spelling.calls]:
@@ -70,6 +73,9 @@ class InlineProtocol(ChatProtocol):
         self.tools = tools
         self._stops = tuple(f"</{tag}>" for tag in [*(calls if tools else []), spelling.last_tag] if tag)
         self._closers: dict[int, bool] = {}
+
+    def _call_format(self) -> str:
+        return f"{self._name}'s inline tags"
 
     def stops_after(self, ids: list[int]) -> bool:
         """Whether the last token completes a closing tag. It may hold only the tag's end, and may go on past it."""
@@ -86,6 +92,9 @@ class InlineProtocol(ChatProtocol):
         text = self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
         return _read_turn(text, _acted_on(text, self.spelling) if self.tools else [], self.spelling)
 
+    def parse_after(self, previous: Message, ids: list[int]) -> tuple[Message, list[Call]]:
+        return self.parse(ids)  # the template has no part in what follows a result
+
     def observation(self, last_id: int, messages: list[Message], limit: int | None = None) -> list[int]:
         if not _are_results(messages):
             return super().observation(last_id, messages, limit)
@@ -94,11 +103,11 @@ class InlineProtocol(ChatProtocol):
 
     def _turn(self, message: Message, context: list[Message], limit: int | None) -> list[int]:
         if not self.spelling.calls_in_thought:
-            message = _with_thought_closed(message)
+            message = with_thought_closed(message)
         thought = message.get("reasoning_content")
         text = (f"<think>{thought}</think>\n" if thought else "") + message["content"]
-        if self._opens_thought and not _are_results(context):
-            text = _without_opening_tag(text)
+        if self._template.prefill(after_results=False).rstrip() == "<think>" and not _are_results(context):
+            text = re.sub(r"\A\s*<think>\n?", "", text)  # the prompt has that tag
         for number, call in enumerate(call["function"] for call in message.get("tool_calls", [])):
             if number or call["name"] not in self.spelling.calls or len(call["arguments"]) != 1:
                 raise UserError(
@@ -110,14 +119,14 @@ class InlineProtocol(ChatProtocol):
             return self._encode_turn(text.rstrip(), message, limit)
         return [*self._encode(text, limit), self._end_id]
 
-    def _render(self, messages: list[Message], tools: Schemas, open_turn: bool = True) -> str:
+    def _render(self, messages: list[Message], tools: Schemas) -> str:
         if tools and not any(_mentions(message, self.spelling) for message in messages):
             uses = [self.spelling.calls[tool].wrapper.format(_ARGUMENTS[tool].upper()) for tool in self._offered]
             instruction = "To use a tool, write\n" + "\nor\n".join(uses)
             instruction += f"\nIts output follows between <{self.spelling.result.name}> tags."
             system = [message["content"] for message in messages[:1] if message["role"] == "system"]
             messages = [{"role": "system", "content": "\n\n".join([*system, instruction])}, *messages[len(system) :]]
-        return super()._render(messages, [], open_turn)
+        return super()._render(messages, [])
 
 
 def spelling_of(messages: list[Message]) -> str | None:

@@ -14,6 +14,11 @@ def settings_of(config: JobConfig) -> dict[str, Any]:
     return {key: value for key, value, _ in walk(config)}
 
 
+def stored_settings(schema: type[JobConfig], stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run.json, whose release may not have had every key. Before template.choice, all runs chose as v1."""
+    return settings_of(schema()) | {"template.choice": "v1"} | stored
+
+
 def fixed_keys(config: JobConfig) -> list[str]:
     """Those that may not change when the run is resumed."""
     return [key for key, _, field in walk(config) if not field.metadata["resumable"]]

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nanoagentrl.config import JobConfig, sources
+from nanoagentrl.config import EvalConfig, JobConfig, RlConfig, SftConfig, sources
 from nanoagentrl.errors import UserError
-from nanoagentrl.run._fingerprints import digest, fixed_keys, out_of, settings_of, weight_samples
+from nanoagentrl.run._fingerprints import digest, fixed_keys, out_of, settings_of, stored_settings, weight_samples
 from nanoagentrl.run.finished import AlreadyFinished, _has_only_its_model, _refuse_more_work
 from nanoagentrl.support import distributed, options
 from nanoagentrl.support.console import notice
@@ -50,6 +50,19 @@ def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[P
         yield out
 
 
+def keep_template_choice(config: JobConfig) -> None:
+    """A run that version 1 began goes on with the template that it began with. Call this before the model is read."""
+    job = {SftConfig: "sft", RlConfig: "rl", EvalConfig: "eval"}.get(type(config))
+    if job is None:  # ask.py has no folder
+        return
+    out = out_of(job, config)
+    with suppress(OSError, ValueError):  # there is no such run, or `run_folder` will say what is wrong with it
+        stored = read_object(Path(out, "run.json").read_bytes(), ["settings"])["settings"]
+        if stored_settings(type(config), stored)["template.choice"] == "v1":
+            config.out = out  # or else the folder would be named after the key that is set here
+            config.template.choice = "v1"
+
+
 def _has_foreign_config(out: Path) -> bool:
     return (out / "config.yaml").exists() and not (out / "run.json").exists()
 
@@ -80,7 +93,7 @@ def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema:
         raise UserError(f"{out} was written by a newer nanoagentrl. Upgrade to resume it.")
     if earlier["job"] != record["job"]:
         raise UserError(f"{out} holds a run of another script ({earlier['job']}). {remedy}")
-    before = settings_of(schema()) | earlier["settings"]  # the release that wrote it may not have had every key
+    before = stored_settings(schema, earlier["settings"])
     changes = {
         key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
         for key, value in record["settings"].items()

@@ -22,6 +22,8 @@ def report_idle_keys(config: JobConfig) -> None:
 
 
 def _rules(config: JobConfig) -> _Rules:
+    if config.template.file:
+        yield "template.choice", "template.file is set"
     if isinstance(config, RolloutJobConfig):
         if "search" not in config.tools.names:
             yield "search", "search is not in tools.names"
@@ -37,7 +39,7 @@ def _rules(config: JobConfig) -> _Rules:
     if isinstance(config, SftConfig) and config.validation.data is not None:
         yield "validation.share", "validation.data is set"
     if isinstance(config, EvalConfig) and config.responses:
-        yield "n rollout tools sandbox.persistent", "the responses are read from a file"
+        yield "n rollout tools template sandbox.persistent", "the responses are read from a file"
     if isinstance(config, RlConfig):
         yield from _rl_rules(config)
 

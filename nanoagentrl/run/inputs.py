@@ -39,7 +39,13 @@ def fitting_problems(
     for problem in problems:
         own = protocol_for(problem.source) if protocol_for else protocol
         is_unwritten = not problem.messages[-1]["content"]  # its environment will write it
-        (fitting if is_unwritten or own.prompt_fits(problem.messages, limit) else too_long).append(problem)
+        try:
+            (fitting if is_unwritten or own.prompt_fits(problem.messages, limit) else too_long).append(problem)
+        except (TemplateError, TypeError) as error:
+            raise UserError(
+                f"{problem.source}, index {problem.index}, is refused by the model's chat template: {error}. "
+                "Change the row, or give another template in template.file."
+            ) from error
     if too_long:
         report = (
             f"{len(too_long)} of {len(problems)} prompts are longer than rollout.max_prompt_tokens={limit}, "
@@ -122,6 +128,11 @@ def _encode(conversations: list[Conversation], protocol: ChatProtocol, limit: in
             cut += len(example.ids) > limit
             del example.ids[limit:], example.mask[limit:], example.logprobs[limit:]
             examples.append(example)
+    if protocol.forbids_thought and any(_has_thought(m) for example in examples for m in example.messages):
+        notice(
+            "The data has thoughts, but the chat template turns thinking off, so they are trained after an empty one. "
+            "Most templates turn it on with template.arguments.enable_thinking=true."
+        )
     dropped = len(conversations) - len(examples)
     report = (
         f"Of {len(conversations)} conversations, {cut} were cut at {limit} tokens, "
@@ -132,3 +143,8 @@ def _encode(conversations: list[Conversation], protocol: ChatProtocol, limit: in
     if cut or dropped:
         notice(report)
     return examples
+
+
+def _has_thought(message: Message) -> bool:
+    has_tags = message["role"] == "assistant" and message["content"].lstrip().startswith("<think>")
+    return has_tags or bool(message.get("reasoning_content"))

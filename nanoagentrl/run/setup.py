@@ -14,9 +14,10 @@ from nanoagentrl.graders import Grader
 from nanoagentrl.policy.models import ModelSpec, read_model
 from nanoagentrl.protocol import ChatProtocol
 from nanoagentrl.rollout import Agent
+from nanoagentrl.run.folder import keep_template_choice
 from nanoagentrl.run.inputs import check_context, fitting_problems, show_problems
 from nanoagentrl.sandbox import Sandbox
-from nanoagentrl.support.console import notice
+from nanoagentrl.support.console import notice, say
 from nanoagentrl.tools import Toolbox
 from nanoagentrl.trajectory import Message, Problem
 
@@ -33,8 +34,9 @@ class Setup:
     def spec(self) -> ModelSpec:
         """Read when it is first needed, so that a fault in the data is reported before a model is fetched."""
         schemas = self.tools.schemas + self.environments.schemas
-        spec = read_model(self.config.model, schemas, self.config.precision, self.config.tools.protocol)
-        check_context(spec, self.config.rollout)
+        config = self.config
+        spec = read_model(config.model, schemas, config.precision, config.tools.protocol, config.template)
+        check_context(spec, config.rollout)
         return spec
 
     def protocol_for(self, source: str) -> ChatProtocol:
@@ -51,6 +53,7 @@ class Setup:
             async with aclosing(environment):
                 return await environment.reset()
 
+        say(self.spec.protocol.describe())
         for source, group in groupby(problems, lambda problem: problem.source):
             show_problems(list(group), self.protocol_for(source), lambda problem: asyncio.run(opening(problem)))
 
@@ -62,6 +65,7 @@ class Setup:
 
 @contextmanager
 def open_setup(config: RolloutJobConfig) -> Iterator[Setup]:
+    keep_template_choice(config)
     if config.environment.is_on():
         give_episodes_own_generators()
     with Sandbox(config.sandbox) as sandbox, Grader(config.grader, sandbox) as grader:
