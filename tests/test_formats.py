@@ -289,6 +289,8 @@ def test_two_calls_in_a_turn_get_their_own_results_or_are_refused(name):
     [
         ("gptoss", '<|channel|>commentary to=functions.first <|constrain|>json<|message|>{"code":"1"}<|call|>', True),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "first", "parameters": {"code": "1"}}', True),
+        ("llama3_1", ' {"parameters": {"code": "1"}, "name" : "first"}', True),
+        ("qwen3_coder", "So:\n<function=first>\n<parameter=code>\n1\n</parameter>\n</function>\n</tool_call>", True),
         ("llama3_1", '{"name": "Ada", "age": 36}', False),
         ("qwen3_coder", "<tool_call><function=first><parameter=code>1</parameter></function></tool_call>", True),
         ("lfm2_2_5_v4", '<|tool_call_start|>[first(code="""1""")]<|tool_call_end|>', True),
@@ -304,6 +306,36 @@ def test_a_python_call_holds_only_plain_values(body):
     protocol = protocol_for("olmo3_instruct")
     [call] = protocol.parse(protocol.tokenizer.encode(f"<function_calls>{body}</function_calls>"))[1]
     assert call.error
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_call_that_a_thought_abandons_does_not_swallow_the_real_one(name):
+    protocol = protocol_for(name)
+    call = protocol.decode(turn_of(protocol, calling(("first", {"code": "@"})))).rpartition("</think>")[2]
+    turn = protocol.decode(turn_of(protocol, calling(("first", {"code": "1"}), reasoning_content="Or @ no.")))
+    text = turn.replace("@", call.partition("@")[0])
+    assert protocol.parse(protocol.tokenizer.encode(text))[1] == [Call("first", {"code": "1"})]
+
+
+@pytest.mark.parametrize(("name", "closing"), [("qwen3_6", "</parameter>"), ("glm5", "</arg_value>")])
+def test_a_value_whose_closing_tag_is_missing_does_not_swallow_the_next(name, closing):
+    protocol = protocol_for(name)
+    turn = protocol.decode(turn_of(protocol, calling(("typed", {"text": "a", "count": 1}), ("first", {"code": "b"}))))
+    for place in [match.start() for match in re.finditer(closing, turn)][:2]:
+        broken, good = protocol.parse(protocol.tokenizer.encode(turn[:place] + turn[place + len(closing) :]))[1]
+        assert broken.error and good == Call("first", {"code": "b"})
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_users_reply_follows_an_answer_as_in_the_template(name):
+    protocol = protocol_for(name)
+    conversation = [QUESTION, {"role": "assistant", "content": "42!"}, {"role": "user", "content": "Sure?"}]
+    rendered = protocol.tokenizer.apply_chat_template(conversation, TOOLS, add_generation_prompt=True, tokenize=False)
+    end = turn_of(protocol, conversation[1])[-1]
+    ours = protocol.decode([end, *protocol.observation(end, conversation[2:])])
+    assert (
+        ours.removeprefix({"gptoss": "<|return|>", "olmo3_instruct": "<eos>"}.get(name, "")) == rendered.split("42!")[1]
+    )
 
 
 def test_gemma_with_thinking_on_is_in_a_thought_only_after_results():

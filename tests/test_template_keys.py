@@ -26,8 +26,9 @@ CONVERSATION = [
 
 
 def model_with(template, folder):
-    save_tiny_model(folder / "model_in", "qwen3")
-    tokenizer_for(template).save_pretrained(folder / "model_in")
+    tokenizer = tokenizer_for(template)
+    save_tiny_model(folder / "model_in", "qwen3", eos_token_id=tokenizer.eos_token_id)
+    tokenizer.save_pretrained(folder / "model_in")
     return str(folder / "model_in")
 
 
@@ -83,9 +84,24 @@ def test_a_templates_arguments_reach_it_and_stay_with_the_trained_model(tmp_path
     )
     assert prompt_of(str(tmp_path / "sft/model")) == plain != prompt_of(model)
     assert prompt_of(str(tmp_path / "sft/model"), arguments={"enable_thinking": True}) == prompt_of(model)
-    for name, message in [("enable_thinkin", "no variable"), ("tools", "fills it in")]:
+    for name, message in [("think", "no variable"), ("tools", "fills it in")]:
         with pytest.raises(UserError, match=f"template.arguments.{name} .*{message}"):
             prompt_of(model, arguments={name: False})
+
+
+def test_a_value_that_the_template_refuses_is_an_error(tmp_path):
+    with pytest.raises(UserError, match=r"template.arguments=.*reasoning_effort"):
+        prompt_of(model_with("qwen3_8", tmp_path), arguments={"reasoning_effort": "frantic"})
+
+
+def test_a_run_does_not_resume_with_an_edited_template_file(tmp_path):
+    file = tmp_path / "mine.jinja"
+    keys = [*sft_keys(model_with("smollm2", tmp_path), tmp_path), f"template.file={file}", f"out={tmp_path / 'sft'}"]
+    file.write_text(real_template("qwen3_coder"))
+    train_sft.main(parse(SftConfig, [*keys, "steps=1"]))
+    file.write_text(real_template("qwen2_5"))
+    with pytest.raises(UserError, match=r"template\.file has changed"):
+        train_sft.main(parse(SftConfig, [*keys, "steps=2"]))
 
 
 def test_a_template_file_takes_the_place_of_the_models(tmp_path):
@@ -127,8 +143,9 @@ def test_a_run_that_version_1_began_goes_on_in_chatml(tmp_path, monkeypatch):
     record = json.loads((folder / "run.json").read_text())
     record["settings"] = {key: value for key, value in record["settings"].items() if not key.startswith("template.")}
     (folder / "run.json").write_text(json.dumps(record))
-    for steps in (2, 3):
-        train_sft.main(parse(SftConfig, [*keys, f"steps={steps}"]))
+    train_sft.main(parse(SftConfig, [*keys, "steps=2"]))
+    (folder / "run.json").write_text("{")
+    train_sft.main(parse(SftConfig, [*keys, "steps=3"]))
     losses = [[row["loss"] for row in read_jsonl(f"{out}/metrics.jsonl")] for out in (folder, "whole")]
     assert losses[0] == pytest.approx(losses[1]) and len(losses[0]) == 3
     assert prompt_of(str(folder / "model")).startswith("<|im_start|>")

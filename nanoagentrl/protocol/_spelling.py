@@ -58,9 +58,10 @@ def _by_template(template: Template, message: Message) -> str | None:
         text = _turn_text(template, message, thought)
         shows_thought = not thought or MARK in _turn_text(template, message | {"content": content and "."}, MARK)
         shows_content = content.translate(_NO_SPACES) in text.translate(_NO_SPACES)
-        closings = max(1, content.count("</think>") + (f"{thought}</think>" if thought else "").count("</think>"))
-        closings += json.dumps(calls, default=str).count("</think>")
-        if shows_thought and shows_content and text.count("</think>") <= closings:
+        # Some templates put an empty thought ahead of content that has one: <think></think><think>Hm.</think>Yes.
+        added_closings = text.count("</think>") - json.dumps([thought, content, calls], default=str).count("</think>")
+        doubles_thought = added_closings > 0 and "</think>" in content and not thought
+        if shows_thought and shows_content and not doubles_thought:
             return text
     return None
 
@@ -89,15 +90,17 @@ def _around_stand_in(template: Template, message: Message) -> str:
 def _after_prefill(template: Template, text: str, after_results: bool) -> str:
     """Without what the prompt has already written of the turn's thought."""
     prefill, tags = template.prefill(after_results), template.thought_tags
-    if text.startswith(prefill):
+    if text.startswith(prefill):  # the usual case, also where the prompt writes nothing
         return text.removeprefix(prefill)
-    if not tags.is_open(prefill):
+    if not tags.is_open(prefill):  # the prompt has an empty thought, so the turn needs none
         return tags.without_empty(text)
-    if opened := re.match(rf"\s*{re.escape(tags.opening)}\n?", text):
+    if opened := re.match(rf"\s*{re.escape(tags.opening)}\n?", text):  # the same tag, with other space around it
         return text[opened.end() :]
-    if not template.read_turn(text, after_results, [])[0].startswith("<think>"):
-        return text  # it closes the thought
-    return (tags.wrapper.partition("{}")[2] if prefill.endswith("\n") else tags.closing) + text
+    content, _ = template.read_turn(text, after_results, [])
+    if not content.startswith("<think>"):  # the turn closes the thought, as in Hm.</think>Yes.
+        return text
+    closing = tags.wrapper.partition("{}")[2] if prefill.endswith("\n") else tags.closing
+    return closing + text  # a turn without a thought first has to close the prompt's
 
 
 def _check_calls(template: Template, message: Message, text: str, after_results: bool) -> None:
@@ -116,8 +119,9 @@ def _check_calls(template: Template, message: Message, text: str, after_results:
             )
         if read[place] != call:
             raise UserError(
-                f"the chat template cannot write this call to {call.name} so that it is read back the same. "
-                "An argument may hold one of the format's own tags. Change or remove the row."
+                f"the chat template cannot write this call to {call.name} so that it is read back the same "
+                f"({read[place].error or 'it would be read as another'}). A name or an argument is more than the "
+                "model's format can quote. Change or remove the row."
             )
 
 

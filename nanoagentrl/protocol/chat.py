@@ -157,7 +157,7 @@ class ChatProtocol:
             name = result.get("name") or only_tool  # a call that could not be read has no name
             return result | {"content": self.as_text(result["content"]), "name": self.as_text(name)}
 
-        return self._template.between_turns([as_text(m) if m["role"] == "tool" else m for m in messages])
+        return self._template.between_turns([as_text(m) if m["role"] == "tool" else m for m in messages], self.tools)
 
     def _remembered(self, piece: tuple, render: Callable[[], str], limit: int | None) -> list[int]:
         """The ids of what `render` gives. A group shares its prompt, and tools often give the same short answers."""

@@ -1,8 +1,10 @@
 """Which chat template a model gets: its own, the user's file, or ChatML. It is saved with the trained model."""
 
-import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from jinja2 import Environment
 
 from nanoagentrl.errors import UserError
 from nanoagentrl.protocol.formats import HERMES
@@ -33,8 +35,7 @@ def set_template(
         _use_chatml(tokenizer)
     if arguments:
         own_or_chatml(tokenizer, with_tools)
-        source = tokenizer.get_chat_template(tools=[{}] if with_tools else None)  # a tokenizer may have one for tools
-        tokenizer.chat_template = "".join(_default(name, value, source) for name, value in arguments.items()) + source
+        _use_arguments(tokenizer, with_tools, arguments)
 
 
 def is_chatml(tokenizer: Any) -> bool:
@@ -62,7 +63,8 @@ def _was_kept_by_version_1(tokenizer: Any, with_tools: bool) -> bool:
         template = Template(tokenizer, with_tools)
     except UnusableTemplate:
         return False
-    return template.ends_last_turn and (template.format is HERMES or not with_tools)
+    has_hermes_calls = template.format is HERMES and template.keeps_text_with_calls
+    return template.ends_last_turn and (has_hermes_calls or not with_tools)
 
 
 def _use_file(tokenizer: Any, with_tools: bool, file: str) -> None:
@@ -75,10 +77,19 @@ def _use_file(tokenizer: Any, with_tools: bool, file: str) -> None:
         raise UserError(f"template.file={file} {reason}. docs/models.md says what a template must do.") from reason
 
 
-def _default(name: str, value: Any, source: str) -> str:
-    """An argument becomes a default within the template, so that the saved model is prompted as it was trained."""
-    if name in _GIVEN_BY_US:
-        raise UserError(f"template.arguments.{name} cannot be set, as the run fills it in. Remove it.")
-    if not name.isidentifier() or not re.search(rf"\b{name}\b", source):
-        raise UserError(f"template.arguments.{name} is no variable of the chat template in use. Correct or remove it.")
-    return f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n"
+def _use_arguments(tokenizer: Any, with_tools: bool, arguments: dict[str, Any]) -> None:
+    """They become defaults within the template, so that the saved model is prompted as it was trained."""
+    source = tokenizer.get_chat_template(tools=[{}] if with_tools else None)  # a tokenizer may have one for tools
+    words = [(kind, text) for _, kind, text in Environment().lex(source)]
+    variables = {text for (_, before), (kind, text) in pairwise(words) if kind == "name" and before != "."}
+    for name, value in arguments.items():
+        if name in _GIVEN_BY_US:
+            raise UserError(f"template.arguments.{name} cannot be set, as the run fills it in. Remove it.")
+        if name not in variables:
+            raise UserError(f"template.arguments.{name} is no variable of the chat template. Correct or remove it.")
+        source = f"{{%- set {name} = {name} if {name} is defined else {value!r} %}}\n{source}"
+    tokenizer.chat_template = source
+    try:
+        Template(tokenizer, with_tools)
+    except UnusableTemplate as reason:
+        raise UserError(f"With template.arguments={arguments}, the chat template {reason}. Change them.") from reason

@@ -142,15 +142,20 @@ def _read_gemma(text: str, tools: Schemas) -> list[Call]:
     return [checked_call(name, _json("".join(pieces)))]
 
 
-# Formats in which each argument is raw text between tags. A value ends only where the next argument or the call does.
+# Formats in which each argument is raw text between tags. A value may hold its closing tag, as it only ends where
+# another argument or the end of the call follows that. It may not hold the start of an argument, or else one whose
+# closing tag was forgotten would swallow the next.
 
-_XML_END = r"</parameter>\s*+(?:<parameter=|</function>)"
-_XML_ARGUMENT = rf"<parameter=[^<>]++>{up_to(_XML_END)}</parameter>\s*+"
-_XML = rf"<tool_call>\s*+<function=[^<>]++>\s*+{any_number_of(_XML_ARGUMENT)}</function>\s*+</tool_call>"
+_XML_VALUE = up_to(r"</parameter>\s*+(?:<parameter=|</function>)", r"(?<=\n)<parameter=", r"<tool_call>\n<function=")
+_XML_ARGUMENT = rf"<parameter=[^<>]++>{_XML_VALUE}</parameter>\s*+"
+_XML_START = r"(?:<tool_call>\s*+|(?m:^)(?=<function=))"  # Qwen3-Coder often leaves out the first tag
+_XML = rf"{_XML_START}<function=[^<>]++>\s*+{any_number_of(_XML_ARGUMENT)}</function>\s*+</tool_call>"
+_BROKEN_XML = _XML_START + up_to("</tool_call>") + "(?:</tool_call>)?"
 
-_KEYS_END = r"</arg_value>\s*+(?:<arg_key>|</tool_call>)"
-_KEYS_ARGUMENT = rf"<arg_key>[^<>]++</arg_key>\s*+<arg_value>{up_to(_KEYS_END)}</arg_value>\s*+"
-_KEYS = rf"<tool_call>\s*+[^\s<>{{]++\s*+{any_number_of(_KEYS_ARGUMENT)}</tool_call>"
+_KEY = r"<arg_key>[^<>]++</arg_key>\s*+<arg_value>"
+_KEYS_VALUE = up_to(r"</arg_value>\s*+(?:<arg_key>|</tool_call>)", _KEY)
+_KEYS_ARGUMENT = rf"{_KEY}{_KEYS_VALUE}</arg_value>\s*+"
+_KEYS = rf"<tool_call>\s*+[^\n<>{{]++\s*+{any_number_of(_KEYS_ARGUMENT)}</tool_call>"
 
 
 def _read_xml(text: str, tools: Schemas) -> list[Call]:
@@ -158,7 +163,7 @@ def _read_xml(text: str, tools: Schemas) -> list[Call]:
     if not re.fullmatch(_XML, text):
         raise Unreadable("it must be <function=NAME>, a <parameter=KEY> for each argument, and every closing tag")
     name = text.partition("<function=")[2].partition(">")[0]
-    pairs = re.findall(f"<parameter=([^<>]+)>({up_to(_XML_END)})", text)
+    pairs = re.findall(f"<parameter=([^<>]+)>({_XML_VALUE})", text)
     # The template puts one newline at each end of a value. All other space is the value's own, such as indentation.
     return [_typed_call(name, {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}, tools)]
 
@@ -168,7 +173,7 @@ def _read_keys(text: str, tools: Schemas) -> list[Call]:
     if not re.fullmatch(_KEYS, text):
         raise Unreadable("it must be a name, an <arg_key> and an <arg_value> for each argument, and every closing tag")
     name = text.removeprefix("<tool_call>").partition("<")[0].strip()
-    pairs = re.findall(rf"<arg_key>([^<>]+)</arg_key>\s*<arg_value>({up_to(_KEYS_END)})", text)
+    pairs = re.findall(rf"<arg_key>([^<>]+)</arg_key>\s*<arg_value>({_KEYS_VALUE})", text)
     return [_typed_call(name, dict(pairs), tools)]
 
 
@@ -208,11 +213,11 @@ def _python_format(name: str, opening: str, closing: str) -> CallFormat:
 
 
 def _python_call(node: ast.expr) -> Call:
-    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name):
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name | ast.Attribute):
         raise Unreadable("it must hold calls, and nothing else")
     if node.args or not all(keyword.arg for keyword in node.keywords):
         raise Unreadable("each argument must be given as name=value")
-    return checked_call(node.func.id, {keyword.arg: _value(keyword.value) for keyword in node.keywords})
+    return checked_call(ast.unparse(node.func), {keyword.arg: _value(keyword.value) for keyword in node.keywords})
 
 
 def _expressions(text: str) -> list[ast.expr]:
@@ -234,28 +239,30 @@ class _JsonWords(ast.NodeTransformer):
 def _value(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(_JsonWords().visit(node))
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise Unreadable("each argument must be a plain value, such as a number or a text in quotes") from error
 
 
 # With no tags around it, a call is told from an answer in JSON by its keys, or by being cut off before them.
-_LLAMA_KEYS = r'\{\s*+(?:"type":\s*"function",\s*)?"name":(?=\s*"[^"\n]*+",\s*"(?:parameters|arguments)"|[^{}]*+\Z)'
-_LLAMA = rf"(?:<\|python_tag\|>|(?m:^)(?={_LLAMA_KEYS}))"
+_LLAMA_NAME = r'"name"\s*:(?:\s*"[^"\n]*+"\s*,\s*"(?:parameters|arguments)"|[^{}]*+\Z)'
+_LLAMA_KEYS = r'\{\s*+(?:"type"\s*:\s*"function"\s*,\s*)?' + rf'(?:{_LLAMA_NAME}|"parameters"\s*:\s*\{{)'
+_LLAMA = rf"(?:<\|python_tag\|>|(?<!\S)(?={_LLAMA_KEYS}))"
 _HARMONY = r"(?:<\|channel\|>\w+ to=| to=functions\.)"
-_HARMONY_HEADER = _HARMONY + up_to(r"<\|message\|>", r"<\|end\|>") + r"<\|message\|>"
-_MISTRAL = r"\[TOOL_CALLS\]" + any_number_of(r'[^"\[]+', JSON_STRING, r"(?!\[TOOL_CALLS\]|\[/?THINK\])\[")
+_HARMONY_HEADER = _HARMONY + r"(?:(?!<\|end\|>).){0,200}?<\|message\|>"
+_MISTRAL_BODY = any_number_of(r'[^"\[]+', JSON_STRING, r"(?!\[TOOL_CALLS\]|\[/?THINK\])\[")
+_MISTRAL = r'\[TOOL_CALLS\][^"\[]++\[ARGS\]' + _MISTRAL_BODY + '(?!")'  # its quotes pair up
 _GEMMA_STRING = r'<\|"\|>' + up_to(r'<\|"\|>') + r'<\|"\|>'
 _GEMMA = rf"<\|tool_call>{any_number_of('[^<]+', _GEMMA_STRING)}<tool_call\|>"
 
 HERMES = CallFormat("Hermes JSON", WHOLE_CALL, BROKEN_CALL, _read_hermes)
 FORMATS = [
     HERMES,
-    CallFormat("Qwen's XML", _XML, BROKEN_CALL, _read_xml),
+    CallFormat("Qwen's XML", _XML, _BROKEN_XML, _read_xml),
     CallFormat("GLM's keys and values", _KEYS, BROKEN_CALL, _read_keys),
     _python_format("LFM's Python calls", "<|tool_call_start|>", "<|tool_call_end|>"),
     _python_format("Olmo's Python calls", "<function_calls>", "</function_calls>"),
     CallFormat("Gemma 4's calls", _GEMMA, _until("<|tool_call>", "<tool_call|>"), _read_gemma),
     CallFormat("gpt-oss's channels", rf"{_HARMONY_HEADER}{JSON}\Z", f"{_HARMONY}.*", _read_harmony),
-    CallFormat("Mistral's calls", _MISTRAL, _MISTRAL, _read_mistral),
+    CallFormat("Mistral's calls", _MISTRAL, r"\[TOOL_CALLS\]" + _MISTRAL_BODY, _read_mistral),
     CallFormat("Llama 3's JSON", rf"{_LLAMA}{JSON}\Z", f"{_LLAMA}.*", _read_llama),
 ]

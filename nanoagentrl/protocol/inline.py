@@ -13,6 +13,7 @@ from nanoagentrl.protocol._markup import any_number_of, closing_tag, inline_mark
 from nanoagentrl.protocol._spelling import with_thought_closed
 from nanoagentrl.protocol.chat import ChatProtocol
 from nanoagentrl.protocol.formats import Schemas
+from nanoagentrl.support.console import notice
 from nanoagentrl.trajectory import Call, Message
 
 
@@ -71,6 +72,11 @@ class InlineProtocol(ChatProtocol):
         tags = [f"<{slash}{tag}>" for tag in [*calls, spelling.result.name, "answer", "think"] for slash in ("", "/")]
         super().__init__(tokenizer, [], eos_ids, tags)
         self.tools = tools
+        if self._template.has_own_thought_tags or self._template.prefill(after_results=False).rstrip() == "<think>":
+            notice(
+                f"tools.protocol={name} knows only of thoughts that the model opens with <think> itself, so this "
+                "model's may be graded as answers. Use tools.protocol=chat, or turn thinking off in template.arguments."
+            )
         self._stops = tuple(f"</{tag}>" for tag in [*(calls if tools else []), spelling.last_tag] if tag)
         self._closers: dict[int, bool] = {}
 

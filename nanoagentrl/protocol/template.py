@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from nanoagentrl.protocol._response_template import ResponseTemplate
 from nanoagentrl.protocol.formats import FORMATS, HERMES, CallFormat, Schemas
-from nanoagentrl.protocol.thoughts import THINK, thought_tags_of
+from nanoagentrl.protocol.thoughts import THINK, ThoughtTags, thought_tags_of
 from nanoagentrl.trajectory import Call, Message
 
 MARK = "@@stand-in@@"
@@ -28,6 +28,17 @@ class UnusableTemplate(Exception):
 
 
 class Template:
+    thought_tags: ThoughtTags
+    format: CallFormat | ResponseTemplate | None  # how its calls are read; None if it has none
+    answer_end: str  # the token that ends an answer, such as <|im_end|>
+    call_end: str  # and the one that ends a turn with calls: often the same, but <|call|> in gpt-oss
+    ends_last_turn: bool  # false for GLM, which ends a turn only by opening the next
+    keeps_text_with_calls: bool  # whether a turn's text is written ahead of the results of its calls
+    _ends_calls: bool  # whether a conversation that ends in calls has `call_end` after them
+    _header: str  # the stand-in question, up to where a reply begins
+    _prefill: str  # see `prefill`
+    _prefill_after_results: str
+
     def __init__(self, tokenizer: Any, with_tools: bool) -> None:
         """Raises UnusableTemplate unless its turns end in a token and, `with_tools`, its calls can be read back."""
         if not tokenizer.chat_template:
@@ -44,7 +55,7 @@ class Template:
             raise UnusableTemplate(f"fails on a plain conversation ({error})") from error
 
         # Until a call has been read back, these describe a template that has no calls.
-        self.format: CallFormat | ResponseTemplate | None = None
+        self.format = None
         self.call_end = self.answer_end
         self.keeps_text_with_calls = True
         self._prefill_after_results = self._prefill
@@ -78,14 +89,15 @@ class Template:
             return text
         return text.rpartition(self.call_end if reply.get("tool_calls") and self._ends_calls else self.answer_end)[0]
 
-    def between_turns(self, messages: list[Message]) -> str:
+    def between_turns(self, messages: list[Message], tools: Schemas) -> str:
         """From the token that closes one of the model's turns, over `messages`, to where it writes again."""
+        tools = tools if self._tools else []  # a few templates repeat them in a later system message
         results = [message for message in messages if message["role"] == "tool"]
         if results and self.format:  # a template may look for the call that a result answers
             reply = calling([Call(result.get("name") or "unknown", {"text": MARK}) for result in results])
-            after = self.render([_QUESTION, reply, *messages], self._tools).split(MARK, len(results))[-1]
+            after = self.render([_QUESTION, reply, *messages], tools).split(MARK, len(results))[-1]
             return after[after.index(self.call_end) :]
-        after = self.render([_QUESTION, _REPLY, *messages], self._tools).partition(MARK)[2]
+        after = self.render([_QUESTION, _REPLY, *messages], tools).partition(MARK)[2]
         end = self._control.search(after)
         return after[end.start() if end else 0 :]
 
@@ -110,6 +122,12 @@ class Template:
         self.answer_end = ends[0]
 
     def _study_calls(self) -> None:
+        """With Qwen2.5's template, the three texts here end like this:
+
+        prompt:    assistant
+        last:      assistant <tool_call>...</tool_call><|im_end|>
+        answered:  assistant <tool_call>...</tool_call><|im_end|> user <tool_response>... assistant
+        """
         tools = [tool_for(_AWKWARD_CALL)]
         reply = calling([_AWKWARD_CALL])
         prompt = self.render([_QUESTION], tools)

@@ -14,11 +14,6 @@ def settings_of(config: JobConfig) -> dict[str, Any]:
     return {key: value for key, value, _ in walk(config)}
 
 
-def stored_settings(schema: type[JobConfig], stored: dict[str, Any]) -> dict[str, Any]:
-    """Those of a run.json, whose release may not have had every key. Before template.choice, all runs chose as v1."""
-    return settings_of(schema()) | {"template.choice": "v1"} | stored
-
-
 def fixed_keys(config: JobConfig) -> list[str]:
     """Those that may not change when the run is resumed."""
     return [key for key, _, field in walk(config) if not field.metadata["resumable"]]
@@ -30,6 +25,13 @@ def out_of(job: str, config: JobConfig) -> str:
     # Only what was changed goes into the name, so that it stays the same when a release adds a key.
     changed = [(key, value) for key, value in changes(config).items() if key in fixed]
     return config.out or f"runs/{job}_{digest(changed)[:8]}"
+
+
+def model_digest(config: JobConfig) -> str:
+    """Of a local model's weights, and of the file that takes the place of its template."""
+    file = Path(config.template.file or "").expanduser()
+    template = [file.read_bytes().hex()] if file.is_file() else []
+    return digest([*weight_samples(Path(config.model)), *template])
 
 
 def weight_samples(folder: Path) -> Iterator[str]:

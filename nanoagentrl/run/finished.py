@@ -12,7 +12,7 @@ from typing import Any
 
 from nanoagentrl.config import RlConfig, SftConfig, sources
 from nanoagentrl.errors import UserError
-from nanoagentrl.run._fingerprints import digest, out_of, settings_of, weight_samples
+from nanoagentrl.run._fingerprints import model_digest, out_of, settings_of
 from nanoagentrl.support.console import say
 from nanoagentrl.support.files import read_object, read_rows, replace_text
 from nanoagentrl.support.scripts import shipped
@@ -54,7 +54,7 @@ def is_finished(config: SftConfig | RlConfig) -> bool:
     before = settings_of(type(config)()) | record["settings"]  # the release that wrote it may not have had every key
     return (
         before | {"out": config.out} == settings_of(config)
-        and record["model"] == digest(weight_samples(Path(config.model)))
+        and record["model"] == model_digest(config)
         and data is not None
         and data == _checksums(config.data)
     )

@@ -4,12 +4,13 @@ import fcntl
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from nanoagentrl.config import EvalConfig, JobConfig, RlConfig, SftConfig, sources
 from nanoagentrl.errors import UserError
-from nanoagentrl.run._fingerprints import digest, fixed_keys, out_of, settings_of, stored_settings, weight_samples
+from nanoagentrl.run._fingerprints import digest, fixed_keys, model_digest, out_of, settings_of
 from nanoagentrl.run.finished import AlreadyFinished, _has_only_its_model, _refuse_more_work
 from nanoagentrl.support import distributed, options
 from nanoagentrl.support.console import notice
@@ -34,7 +35,7 @@ def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[P
         "job": job,
         "settings": settings_of(config),
         "data": digest(inputs),
-        "model": digest(weight_samples(Path(config.model))),
+        "model": model_digest(config),
     }
     with _lock(out):
         if any(any(out.glob(pattern)) for pattern in _RESULTS) or _has_foreign_config(out):
@@ -55,12 +56,21 @@ def keep_template_choice(config: JobConfig) -> None:
     job = {SftConfig: "sft", RlConfig: "rl", EvalConfig: "eval"}.get(type(config))
     if job is None:  # ask.py has no folder
         return
-    out = out_of(job, config)
-    with suppress(OSError, ValueError):  # there is no such run, or `run_folder` will say what is wrong with it
-        stored = read_object(Path(out, "run.json").read_bytes(), ["settings"])["settings"]
-        if stored_settings(type(config), stored)["template.choice"] == "v1":
-            config.out = out  # or else the folder would be named after the key that is set here
-            config.template.choice = "v1"
+    as_begun = deepcopy(config)
+    as_begun.template.choice = "auto"  # a folder is named after the keys that were set, and version 1 lacked this one
+    out = out_of(job, as_begun)
+    if _template_choice(Path(out)) == "v1":
+        config.out = out
+        config.template.choice = "v1"
+
+
+def _template_choice(out: Path) -> str | None:
+    """That of the run in this folder, if there is one. If run.json is damaged, config.yaml stands in."""
+    with suppress(OSError, ValueError):
+        return read_object((out / "run.json").read_bytes(), ["settings"])["settings"].get("template.choice", "v1")
+    with suppress(OSError):
+        return "auto" if b"choice: auto" in (out / "config.yaml").read_bytes() else "v1"
+    return None
 
 
 def _has_foreign_config(out: Path) -> bool:
@@ -82,7 +92,7 @@ def _earlier_record(out: Path, record: dict[str, Any], schema: type[JobConfig]) 
             f"{damage} Nor can config.yaml stand in: {error} Restore one, or choose another `out`."
         ) from error
     notice(f"{damage} Going by config.yaml, which cannot tell whether the data or the model have changed.")
-    return record | {"settings": settings_of(earlier)}
+    return record | {"settings": settings_of(earlier) | {"template.choice": _template_choice(out)}}
 
 
 def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema: type[JobConfig]) -> dict[str, Any]:
@@ -93,7 +103,8 @@ def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema:
         raise UserError(f"{out} was written by a newer nanoagentrl. Upgrade to resume it.")
     if earlier["job"] != record["job"]:
         raise UserError(f"{out} holds a run of another script ({earlier['job']}). {remedy}")
-    before = stored_settings(schema, earlier["settings"])
+    # The release that wrote it may not have had every key.
+    before = settings_of(schema()) | {"template.choice": "v1"} | earlier["settings"]
     changes = {
         key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
         for key, value in record["settings"].items()
@@ -110,7 +121,8 @@ def _check_same_run(out: Path, record: dict[str, Any], fixed: list[str], schema:
                 "system prompt or a loss flag. From here on the data is read as check=data shows."
             )
         else:
-            raise UserError(f"{out} holds a different run: the {part} has changed since it started. {remedy}")
+            what = "model or template.file" if part == "model" and before["template.file"] else part
+            raise UserError(f"{out} holds a different run: the {what} has changed since it started. {remedy}")
     for change in changes.values():
         notice(f"Changed since this run last started: {change}.")
     return before
