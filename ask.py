@@ -14,6 +14,7 @@ if __name__ == "__main__":  # ahead of the slow imports, so that --help and a mi
     arguments = parse_command_line(EvalConfig, __doc__)
 
 import asyncio
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
@@ -21,19 +22,22 @@ from itertools import groupby
 
 from nanoagentrl.data import Problem, problem_for_environment, render_prompt, with_system_prompt
 from nanoagentrl.data._files import decoded
+from nanoagentrl.environment import Environment
 from nanoagentrl.environments import Factory
+from nanoagentrl.evaluation.served import ServedAgent, play
 from nanoagentrl.rollout import Agent, Attempt, Episode, take_turn
 from nanoagentrl.run.launch import launch
+from nanoagentrl.run.served import served_agent
 from nanoagentrl.run.setup import open_setup
 from nanoagentrl.support.console import notice, printable
-from nanoagentrl.trajectory import Trajectory
+from nanoagentrl.trajectory import Message, Trajectory
 
 _DIM, _PLAIN = ("\x1b[2m", "\x1b[0m") if sys.stdout.isatty() else ("", "")
 
 
 def main(config: EvalConfig) -> None:
     with open_setup(config) as setup:
-        agent = setup.start_agent(training=False)
+        agent = served_agent(setup) if config.endpoint.url else setup.start_agent(training=False)
         if config.environment.sources:
             notice(f"Playing {_source(config)}. data=NAME chooses another of environment.sources.")
         for index, question in enumerate(_questions()):
@@ -64,23 +68,29 @@ def _questions() -> Iterator[str]:
                 yield question
 
 
-async def _watch(agent: Agent, attempt: Attempt, factory: Factory | None) -> None:
+async def _watch(agent: Agent | ServedAgent, attempt: Attempt, factory: Factory | None) -> None:
     episode, printed = Episode(), 0
     trajectory = episode.trajectory
     async with aclosing(agent.environment_for(attempt)) as environment:
-        while not episode.ended:
-            turn = asyncio.create_task(take_turn(agent, attempt, episode, priority=0, environment=environment))
-            while not turn.done():
-                await asyncio.wait([turn], timeout=0.02)
-                text = (_opening(trajectory) if factory else "") + _so_far(agent, episode)
-                print(text[printed:], end="", flush=True)
-                printed = max(printed, len(text))
-            turn.result()
+        playing = asyncio.create_task(_play(agent, attempt, episode, environment))
+        while not playing.done():
+            await asyncio.wait([playing], timeout=0.02)
+            text = (_opening(trajectory) if factory else "") + _so_far(agent, episode)
+            print(text[printed:], end="", flush=True)
+            printed = max(printed, len(text))
+        playing.result()
         ending = f"{trajectory.stop_reason}: {sum(trajectory.turns)} tokens, {trajectory.tool_calls} calls"
         if factory and factory.has_reward and trajectory.turns:
             grade = await environment.grade(trajectory)
             ending += f", score {grade.score:g}, {'success' if grade.correct else 'no success'}"
     print(f"\n{_DIM}[{ending}]{_PLAIN}")
+
+
+async def _play(agent: Agent | ServedAgent, attempt: Attempt, episode: Episode, environment: Environment) -> None:
+    if isinstance(agent, ServedAgent):
+        return await play(agent, attempt, episode, environment)
+    while not episode.ended:
+        await take_turn(agent, attempt, episode, priority=0, environment=environment)
 
 
 def _opening(trajectory: Trajectory) -> str:
@@ -91,14 +101,23 @@ def _opening(trajectory: Trajectory) -> str:
     return f"{_DIM}{printable(prompt)}{_PLAIN}\n"
 
 
-def _so_far(agent: Agent, episode: Episode) -> str:
+def _so_far(agent: Agent | ServedAgent, episode: Episode) -> str:
     """All that follows the prompt. What the model did not write is dim."""
     trajectory, text = episode.trajectory, ""
+    if isinstance(agent, ServedAgent):  # its turns come whole
+        return "".join(map(_shown, trajectory.messages[trajectory.prompt_messages :]))
     tokens = [*zip(trajectory.ids, trajectory.mask, strict=True), *((token, 1) for token in episode.turn.ids)]
     for is_own, span in groupby(tokens[trajectory.prompt_tokens :], lambda pair: pair[1]):
         part = printable(agent.protocol.decode([token for token, _ in span]))
         text += part if is_own else _DIM + part + _PLAIN
     return text if episode.ended else text.rstrip("\ufffd")  # the next token may complete that character
+
+
+def _shown(message: Message) -> str:
+    thought = message.get("reasoning_content") and f"<think>\n{message['reasoning_content']}\n</think>"
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    text = printable("\n".join(filter(None, [thought, message["content"], *calls]))) + "\n"
+    return text if message["role"] == "assistant" else _DIM + text + _PLAIN
 
 
 if __name__ == "__main__":

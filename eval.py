@@ -2,6 +2,7 @@
 
 python eval.py [FILE.yaml ...] [key=value ...]
 python eval.py model=runs/demo/rl/model data=problems.jsonl n=8 out=runs/eval
+python eval.py model=NAME endpoint.url=http://127.0.0.1:8000/v1 data=problems.jsonl out=runs/served
 python eval.py data=problems.jsonl responses=responses.jsonl out=runs/regraded
 """
 
@@ -23,6 +24,7 @@ from nanoagentrl.report import refresh_report
 from nanoagentrl.run.folder import run_folder
 from nanoagentrl.run.idle_keys import report_idle_keys
 from nanoagentrl.run.launch import launch
+from nanoagentrl.run.served import served_agent, show_requests
 from nanoagentrl.run.setup import open_setup
 from nanoagentrl.run.task import check_task, identity, problems_for
 from nanoagentrl.sandbox import Sandbox
@@ -43,9 +45,10 @@ def main(config: EvalConfig) -> None:
     with open_setup(config) as setup:
         problems = problems_for(config, setup.environments, "data", config.data, config.limit, held_out=True)
         check_task(config, problems)
-        setup.fitting(problems)  # only to report the others, which count
+        if not config.endpoint.url:  # a served model's tokens are counted by its server
+            setup.fitting(problems)  # only to report the others, which count
         if config.check == "data":
-            return setup.show(problems)
+            return show_requests(setup, problems) if config.endpoint.url else setup.show(problems)
 
         with run_folder("eval", config, (identity(problem, setup.environments) for problem in problems)) as out:
             stored = evaluation.stored_rows(out, problems)
@@ -55,7 +58,7 @@ def main(config: EvalConfig) -> None:
             attempts = evaluation.attempts_at(problems, config.n, config.seed)
             attempts = [a for a in attempts if (a.problem.source, a.problem.index, a.sample) not in done]
             if any(distributed.gather([bool(attempts)])):
-                agent = setup.start_agent(training=False)
+                agent = served_agent(setup) if config.endpoint.url else setup.start_agent(training=False)
                 (out / "summary.json").unlink(missing_ok=True)  # of a smaller n
                 with interrupt.deferred(), interrupt.stopping_together():
                     evaluation.sample_into(out, agent, attempts)

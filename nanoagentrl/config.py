@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,10 +14,12 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.graders.config import GraderConfig
 from nanoagentrl.sandbox.config import SandboxConfig
 from nanoagentrl.search.config import SearchConfig
+from nanoagentrl.support.endpoint import check_url
 from nanoagentrl.support.options import option
 from nanoagentrl.support.plugins import loaded_function
 
 SEEDS = "seeds"  # as a source of data: the seeds of environment.factory
+ENDPOINT_KEY = "NANOAGENTRL_ENDPOINT_KEY"  # a variable and not an option, because configs are saved and shared
 
 
 def sources(data: Any, key: str = "data") -> list[str]:
@@ -125,6 +128,34 @@ class VllmConfig:
     memory_share: float = option(0.6, "Share of a GPU that vLLM takes when awake.", above=0, below=1, resumable=True)
     eager: bool = option(False, "Skip compilation and CUDA graphs: starts sooner, decodes slower.", resumable=True)
     tensor_parallel: int = option(1, "GPUs for one engine, in eval.py without a launcher.", at_least=1, resumable=True)
+
+
+@dataclass
+class EndpointConfig:
+    url: str | None = option(
+        None,
+        "In eval.py and ask.py: an OpenAI-compatible API that serves `model`, such as http://127.0.0.1:8000/v1. "
+        f"Its key, if any, goes in ${ENDPOINT_KEY}.",
+        resumable=True,
+    )
+    options: dict[str, Any] = option(
+        {}, "Further fields of each request: endpoint.options.reasoning_effort=low. null leaves one of ours out."
+    )
+    timeout: float = option(
+        1800.0, "Seconds for one turn of the model. Then it is asked again.", above=0, resumable=True
+    )
+
+    def __post_init__(self) -> None:
+        if self.url:
+            check_url(self.url, "endpoint.url")
+        for name in self.options:
+            if name.lower().replace("-", "_") in ("key", "api_key", "authorization", "headers", "extra_headers"):
+                raise UserError(f"endpoint.options.{name} would be saved with the run. Put the key in ${ENDPOINT_KEY}.")
+            if name in ("model", "messages", "tools", "n", "stream", "max_tokens", "max_completion_tokens"):
+                raise UserError(
+                    f"endpoint.options.{name} is a field that the rollout needs for itself. Remove it; "
+                    "the keys model, tools.names, n and rollout.max_response_tokens say what is asked for."
+                )
 
 
 @dataclass
@@ -386,8 +417,25 @@ class JobConfig:
     log: LogConfig = field(default_factory=LogConfig)
     # Keyword-only, so that the fields of the subclasses keep their places.
     template: TemplateConfig = field(default_factory=TemplateConfig, kw_only=True)
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.model.lower().startswith(("http://", "https://")):
+            raise UserError("model is a name and no address. To evaluate a served model, add endpoint.url=ADDRESS.")
+        key = os.environ.get(ENDPOINT_KEY, "").strip()  # a short one, such as EMPTY, is no secret
+        if len(key) >= 8 and key in repr((self.model, self.endpoint)):
+            raise UserError(
+                f"`model` or `endpoint` holds ${ENDPOINT_KEY}'s value, and would be saved. Remove it there."
+            )
+        if self.endpoint.url and isinstance(self, SftConfig | RlConfig):
+            raise UserError(
+                "A model at endpoint.url cannot be trained: that takes its weights. Remove the key. To learn from "
+                "it, run eval.py, then `curate.py collect`, then train_sft.py."
+            )
+        if self.endpoint.url and self.tools.protocol != "chat":
+            raise UserError(
+                "The server at endpoint.url spells the calls, and not in inline tags. Set tools.protocol=chat."
+            )
         if self.check == "preflight" and not isinstance(self, RlConfig):
             raise UserError("check=preflight belongs to train_rl.py. Here, only check=data is offered.")
 
@@ -432,6 +480,7 @@ class RlConfig(RolloutJobConfig):
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.rollout.top_p != 1 or self.rollout.top_k is not None:
             raise UserError(
                 "rollout.top_p and rollout.top_k would sample from another distribution than the one that is trained. "

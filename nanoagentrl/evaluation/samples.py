@@ -11,6 +11,7 @@ from typing import Any
 from nanoagentrl.config import RlValidationConfig
 from nanoagentrl.data import Problem
 from nanoagentrl.errors import UserError
+from nanoagentrl.evaluation import served
 from nanoagentrl.evaluation.scores import summarize
 from nanoagentrl.graders import Grader
 from nanoagentrl.rollout import Agent, Attempt, Episode, rollout
@@ -70,12 +71,19 @@ def validate(
     }
 
 
-def sample_into(out: Path, agent: Agent, attempts: list[Attempt]) -> None:
+def sample_into(out: Path, agent: Agent | served.ServedAgent, attempts: list[Attempt]) -> None:
     """Stores each sample as soon as it is graded. Every rank has a file of its own, until `stored_rows` joins them."""
     path = out / ("trajectories.jsonl" if distributed.RANK == 0 else f"trajectories.rank{distributed.RANK}.jsonl")
     one_of_each = {attempt.problem.source: attempt for attempt in attempts}
     tools = {source: agent.environment_for(attempt).protocol.tools for source, attempt in one_of_each.items()}
-    run_attempts(agent, attempts, lambda t: append_row(path, t.row() | {"tools": tools[t.benchmark]}))
+
+    def store(trajectory: Trajectory) -> None:
+        append_row(path, trajectory.row() | {"tools": tools[trajectory.benchmark]})
+
+    if isinstance(agent, served.ServedAgent):
+        served.sample(agent, attempts, store)
+    else:
+        run_attempts(agent, attempts, store)
 
 
 def stored_rows(out: Path, problems: list[Problem]) -> list[Row]:

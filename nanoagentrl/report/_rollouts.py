@@ -83,7 +83,8 @@ def _messages(row: Row) -> list[_Piece]:
     pieces: list[_Piece] = [("\n\n".join(f"{m['role']}: {m['content']}" for m in prompt), "prompt", None)]
     for message in row["messages"][len(prompt) :]:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-        text = "\n".join(filter(None, [message["content"], *calls]))
+        thought = message.get("reasoning_content") and f"<think>\n{message['reasoning_content']}\n</think>"
+        text = "\n".join(filter(None, [thought, message["content"], *calls]))
         pieces.append((text + "\n", "trained" if message["role"] == "assistant" else "masked", None))
     return pieces
 

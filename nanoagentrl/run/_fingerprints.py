@@ -29,6 +29,8 @@ def out_of(job: str, config: JobConfig) -> str:
 
 def model_digest(config: JobConfig) -> str:
     """Of a local model's weights, and of the file that takes the place of its template."""
+    if config.endpoint.url:  # all that is known of it is its name, which a local model may have too
+        return digest(["served"])
     file = Path(config.template.file or "").expanduser()
     template = [file.read_bytes().hex()] if file.is_file() else []
     return digest([*weight_samples(Path(config.model)), *template])

@@ -24,6 +24,11 @@ def report_idle_keys(config: JobConfig) -> None:
 def _rules(config: JobConfig) -> _Rules:
     if config.template.file:
         yield "template.choice", "template.file is set"
+    if config.endpoint.url:
+        yield "engine precision vllm", "the server at endpoint.url runs the model"
+        yield "template", "the server applies its own. Give it endpoint.options.chat_template_kwargs.NAME=VALUE"
+    else:
+        yield "endpoint", "endpoint.url is not set"
     if isinstance(config, RolloutJobConfig):
         if "search" not in config.tools.names:
             yield "search", "search is not in tools.names"
@@ -39,7 +44,7 @@ def _rules(config: JobConfig) -> _Rules:
     if isinstance(config, SftConfig) and config.validation.data is not None:
         yield "validation.share", "validation.data is set"
     if isinstance(config, EvalConfig) and config.responses:
-        yield "n rollout tools template sandbox.persistent", "the responses are read from a file"
+        yield "n rollout tools template sandbox.persistent endpoint.url", "the responses are read from a file"
     if isinstance(config, RlConfig):
         yield from _rl_rules(config)
 

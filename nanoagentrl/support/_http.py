@@ -1,4 +1,4 @@
-"""The one HTTP client, for the sandbox, the retriever and the judge: an attempt, and the loop that repeats it."""
+"""The one HTTP client, for sandbox, retriever, judge and served model: an attempt, and the loop that repeats it."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,7 @@ class Failure(UserError):
     """An attempt that gave no result."""
 
     wait = 0.0  # the seconds to let pass before the next
+    status = 0  # HTTP's, if the server gave one other than 200
 
     @property
     def is_final(self) -> bool:
@@ -74,7 +75,9 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise Failure(self._describe(f"{type(error).__name__}: {error}")) from error
         if status != 200:
-            raise self._explain(status, retry_after, reply[:10_000].decode(errors="replace"))
+            failure = self._explain(status, retry_after, reply[:10_000].decode(errors="replace"))
+            failure.status = status
+            raise failure
         if len(reply) > self.reply_mb * 2**20:
             oversized = Oversized(self._describe(f"the reply is larger than {self.reply_mb} MB"))
             oversized.start = bytes(reply[:10_000])
