@@ -17,6 +17,7 @@ from pathlib import Path
 import httpx
 import pytest
 from helpers import ROOT, ScriptedEngine, free_port, read_jsonl, real_template, run, tiny_tokenizer, write_jsonl
+from transformers import AutoTokenizer
 
 import ask
 import curate
@@ -33,6 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(Trying again|count as|counts 
 KEY = "sk-0123456789abcdef"
 PROBLEMS = [{"question": f"What is {a} * 7?", "answer": str(a * 7)} for a in (6, 8, 9)]
 DAYS = f"tools.names=[{ROOT}/examples/tool.py:days_between]"
+CONTEXT = 5000  # of the real server
 OVERFLOW = (400, {"error": {"message": "This model's maximum context length is 99 tokens."}})
 
 
@@ -137,7 +139,7 @@ def test_a_served_teacher_is_evaluated_collected_and_learned_from(server, evalua
 
 
 def test_budgets_end_a_rollout_where_they_end_a_local_one(server, evaluate, models, tmp_path, monkeypatch):
-    """One script is played by a local engine, and by a server that renders, counts and cuts as vLLM does."""
+    """One script is played by a local engine, and by a server that renders, counts and cuts it."""
     tokenizer = tiny_tokenizer(real_template("qwen2_5"))
     folder = shutil.copytree(models(), tmp_path / "model")
     tokenizer.save_pretrained(folder)
@@ -403,8 +405,10 @@ def test_ask_shows_a_served_model(server, monkeypatch, capsys):
 
 @contextmanager
 def real_server(arguments, port):
-    small = ["--enforce-eager", "--max-model-len=6656", "--gpu-memory-utilization=0.1", "--dtype=float32"]
-    command = [Path(sys.executable).with_name("vllm"), *arguments, *small, f"--api-key={KEY}"]
+    small = ["--enforce-eager", f"--max-model-len={CONTEXT}", "--gpu-memory-utilization=0.1", "--dtype=float32"]
+    # What `vllm serve` runs. That command needs a distribution named vllm, and the CPU build has another name.
+    serve = [sys.executable, "-c", "from vllm.entrypoints.launchers.api_server.entry import main; main()"]
+    command = [*serve, "--model", *arguments, *small, f"--api-key={KEY}"]
     with open("server.log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             deadline = time.monotonic() + 900
@@ -445,7 +449,7 @@ def test_the_documented_commands_collect_from_a_real_vllm_and_train_a_student(mo
         script.main(parse(EvalConfig, [*commands[0][2:], "n=1", "rollout.temperature=0", f"out={out}", *keys]))
         return read_jsonl(f"{out}/trajectories.jsonl")
 
-    with real_server(serve[1:], port):
+    with real_server(serve[2:], port):
         run(sys.executable, ROOT / commands[0][1], *commands[0][2:], cwd=tmp_path)
 
         # Greedy rollouts are those of the same weights in this process, also where a budget ends them.
@@ -458,7 +462,15 @@ def test_the_documented_commands_collect_from_a_real_vllm_and_train_a_student(mo
             )
 
         with pytest.raises(UserError, match="context is too small"):
-            evaluate("small", "rollout.max_response_tokens=6500")
+            evaluate("small", "rollout.max_response_tokens=9999")
+        # A prompt that nearly fills the context leaves vLLM less room than the budget has. A digit is one token.
+        opening = AutoTokenizer.from_pretrained("teacher/model").apply_chat_template(
+            problem.messages, tools=whole["tools"], add_generation_prompt=True, return_dict=False
+        )
+        write_jsonl("full.jsonl", [{"question": "7" * (CONTEXT - len(opening) - 30), "answer": "1"}])
+        limits = [f"rollout.max_prompt_tokens={CONTEXT}", "rollout.max_response_tokens=100"]
+        with pytest.raises(UserError, match="cut a turn off after"):
+            evaluate("full", "data=full.jsonl", "endpoint.options.ignore_eos=true", *limits)
         write_jsonl("long.jsonl", [{"question": "Why? " * 8000, "answer": "1"}])
         assert evaluate("long", "data=long.jsonl")[0]["stop_reason"] == "prompt_too_long"
         with pytest.raises(UserError, match="404"):

@@ -25,7 +25,7 @@ from nanoagentrl.support.console import notice, progress
 from nanoagentrl.trajectory import Message, StopReason, Trajectory
 
 _UNKNOWN_ID = -1  # only the number of tokens is known, and with it a trajectory's lengths are right
-_COUNTING_SLACK = 0.9  # a server's count of a turn that reached its limit may fall a little short of it
+_COUNTING_SLACK = 16  # tokens by which a server's count of a turn that reached its limit may fall short of it
 
 
 @dataclass
@@ -162,7 +162,7 @@ async def _next_turn(
         return None
     if turn is None or turn.tokens > room:
         turn = await ask(room)
-    if turn.finish_reason == "length" and turn.tokens < int(_COUNTING_SLACK * room):
+    if turn.finish_reason == "length" and turn.tokens < room - _COUNTING_SLACK:
         raise Unanswered(
             f"The server cut a turn off after {turn.tokens} tokens, though the budget had {room} left. Raise its "
             "context or its limit on a reply, or lower rollout.max_response_tokens."

@@ -15,7 +15,7 @@ from nanoagentrl.support.text import without_surrogates
 from nanoagentrl.trajectory import Message
 
 _ABOUT_THE_REQUEST = (400, 413, 422)  # other refusals are about the address, the key or the account
-_OVERFLOW = re.compile(r"context[ _](?:length|size|window)|max_model_len|(?:prompt|input) is too long", re.IGNORECASE)
+_OVERFLOW = re.compile(r"(?i)context[ _](?:length|size|window)|model[ _]len|(?:prompt|input) is too long")
 _PARSER_REMEDY = (
     "Start the server with the parser for this model's calls; for Qwen3 in vLLM, that is "
     "--enable-auto-tool-choice --tool-call-parser hermes. Or offer no tools: tools.names=[]."
