@@ -482,4 +482,5 @@ def test_the_documented_commands_collect_from_a_real_vllm_and_train_a_student(mo
     for _, name, *arguments in commands[1:]:
         run(sys.executable, ROOT / name, *arguments, cwd=tmp_path)
     assert [row["messages"] for row in read_jsonl("served.jsonl")] == [lesson]
-    assert read_jsonl("runs/student/metrics.jsonl")[0]["trained_tokens"] == whole["generated_tokens"]
+    turn_tokens = whole["generated_tokens"]  # a step repeats the one conversation until its batch is full
+    assert read_jsonl("runs/student/metrics.jsonl")[0]["trained_tokens"] == SftConfig().batch.size * turn_tokens

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from nanoagentrl.protocol.formats import Unreadable, checked_call
 from nanoagentrl.trajectory import Call, Message
 
-_MAX_DEPTH = 32  # of a call's arguments, as for a local model
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # as finish reasons of vLLM, OpenRouter and DeepSeek
 # How the families open a call. Prose names such a tag between backticks.
 _CALL_OPENING = re.compile(
@@ -106,25 +106,12 @@ def _text(message: Message, *names: str) -> str:
 def _read_call(function: dict[str, Any]) -> Call:
     name, arguments = str(function.get("name") or ""), function.get("arguments") or {}
     try:
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments, strict=False)  # models often leave raw newlines in a program
-        # Python reads NaN, 1e999 and half of a character, but a JSON file in UTF-8 cannot hold them.
-        json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
+        # Not strict, since models often leave raw newlines in a program.
+        return checked_call(name, json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments)
     except (ValueError, RecursionError) as error:
         return Call(name, error=f"it is not valid JSON: {error}")
-    if not isinstance(arguments, dict):
-        return Call(name, error="its arguments must be a JSON object")
-    if _depth(arguments) > _MAX_DEPTH:
-        return Call(name, error=f"its arguments are nested more than {_MAX_DEPTH} deep")
-    return Call(name, arguments)
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
-    return depth
+    except Unreadable as error:
+        return Call(name, error=str(error))
 
 
 def _token_counts(reply: dict[str, Any]) -> tuple[int, int]:
