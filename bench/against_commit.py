@@ -21,6 +21,11 @@ from nanoagentrl.support.files import read_rows
 _ROOT = Path(__file__).resolve().parent.parent
 
 
+def check_out(commit: str, folder: Path) -> None:
+    archive = subprocess.run(["git", "archive", commit], cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
 def start(source: Path, arguments: list[str], out: Path) -> Run:
     command = [sys.executable, str(source / "train_rl.py"), *arguments, f"out={out}"]
     return Run(out, subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(source)}, stdout=subprocess.DEVNULL))
@@ -38,8 +43,7 @@ def take_step(run: Run) -> float:
 
 
 def main(commit: str, steps: int, arguments: list[str], folder: Path) -> None:
-    archive = subprocess.run(["git", "archive", commit], cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    check_out(commit, folder)
     # Neither gets to its last step, and so neither validates or saves.
     never = steps + 2
     arguments = [*arguments, f"steps={never}", f"checkpoint.every={never}", f"validation.every={never}"]

@@ -4,6 +4,8 @@ Each running request owns a row of one KV cache, and the rows in use are always 
 the longest prefix that any running or recently ended request has in the cache, and computes only the rest. So a group
 computes its prompt once, and a later turn only its tool output. Requests whose ids are the same so far
 need only one row: the others keep waiting, and sample from its logits until they draw a different token.
+
+That is for the families that can share prefixes. Others take `PaddedBatch`, or else go one sequence at a time.
 """
 
 import random
@@ -18,9 +20,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanoagentrl.engines._padded_batch import PaddedBatch
 from nanoagentrl.engines.base import Completion, Engine, Request
 from nanoagentrl.engines.cached_attention import CACHED_ATTENTION, attend_in_cache, lay_out
 from nanoagentrl.engines.sampling import sample
+from nanoagentrl.policy._padding import can_pad
 from nanoagentrl.policy._small_model import SmallModel, is_small
 from nanoagentrl.policy.attention import can_share_prefixes
 from nanoagentrl.policy.cpu_linear import load_for_decoding, unload, use_onednn
@@ -52,6 +56,7 @@ class TorchEngine(Engine):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
+        self._is_padded = not self._batched and can_pad(spec.config)
         attention = CACHED_ATTENTION if self._batched else None
         self._model = load_model(spec, spec.dtype, attention).to(distributed.device()).eval()
         self._is_small = self._batched and is_small(self._model)
@@ -68,7 +73,10 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def step(self) -> dict[int, Completion]:
-        logits = self._forward_batched() if self._batched else self._forward_one_by_one()
+        if self._batched:
+            logits = self._forward_batched()
+        else:
+            logits = self._forward_padded() if self._is_padded else self._forward_one_by_one()
         served, rows = list(self._running), list(range(len(self._running)))
         if waiting := self._waiting():
             row_with = {tuple(sequence.ids): sequence.row for sequence in self._running}
@@ -109,6 +117,7 @@ class TorchEngine(Engine):
         self._ended: deque[tuple[list[int], Tensor]] = deque()  # ids with their keys and values, oldest first
         self._cache = torch.empty(0, 2, 0, 0, 0, 0)  # [layers, 2, rows, KV heads, tokens, head size]
         self._rows: list[Tensor] = []  # views of those of its rows that have been in use
+        self._padded = PaddedBatch(self._model)
 
     def _waiting(self) -> list[_Sequence]:
         return [sequence for sequence in self._sequences.values() if sequence.row is None]
@@ -133,8 +142,16 @@ class TorchEngine(Engine):
             step=step,
         ).logits[0]
 
+    def _forward_padded(self) -> Tensor:
+        for sequence in self._waiting():
+            self._start(sequence)
+        logits, reused = self._padded.next_logits([tuple(sequence.ids) for sequence in self._running])
+        for sequence, tokens in zip(self._running, reused, strict=True):
+            sequence.reused = tokens
+        return logits
+
     def _forward_one_by_one(self) -> Tensor:
-        """For models with recurrent state or sliding windows: right, but with no batching and no reuse."""
+        """For a family that we know nothing of: right, but with no batching and no reuse."""
         for sequence in self._waiting():
             self._start(sequence)
         logits = []
@@ -142,7 +159,7 @@ class TorchEngine(Engine):
             start = 0 if sequence.past is None else sequence.computed
             ids = torch.tensor([sequence.ids[start:]], device=self._model.device)
             output = self._model(input_ids=ids, past_key_values=sequence.past, use_cache=True, logits_to_keep=1)
-            sequence.past = output.get("past_key_values")  # Mamba gives none, and so reads all its tokens each time
+            sequence.past = output.get("past_key_values")  # RWKV gives none, and so reads all its tokens each time
             logits.append(output.logits[0, -1])
         return torch.stack(logits)
 

@@ -14,7 +14,7 @@ from nanoagentrl.policy.packing import Tree
 TREE_ATTENTION = "nanoagentrl_tree"
 _QUERY_CHUNK = 512
 # Families in which tokens meet only in attention, through transformers' attention interface. Each has a test.
-_PLAIN_TRANSFORMERS = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+_PLAIN_TRANSFORMERS = {"glm", "glm4", "glm4_moe", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
 # Recent cards prefer cuDNN's kernel, which is planned anew for every shape, and our lengths never repeat.
 torch.backends.cuda.enable_cudnn_sdp(False)
 

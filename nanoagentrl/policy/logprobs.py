@@ -27,20 +27,22 @@ class Scorer(nn.Module):
         self,
         ids: Tensor,
         positions: Tensor,
-        tree: Tree,
+        tree: Tree | None,
         sources: Tensor,
         targets: Tensor,
         temperature: float,
         entropy: bool,
+        rows: int = 1,
     ) -> tuple[Tensor, Tensor]:
         """[predictions] twice: the logprobs of `targets`, and the entropies if they were asked for."""
-        if self._is_small:
+        if self._is_small and tree:
             hidden = SmallModel(self.model).hidden_states(ids, positions, partial(attend_in_tree, tree=tree), sources)
         else:
-            output = self.model.base_model(input_ids=ids[None], position_ids=positions[None], **self._options(tree))
-            hidden = output.last_hidden_state[0].index_select(0, sources)
-        rows = max(1, _LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features)
-        *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+            ids, positions = ids.view(rows, -1), positions.view(rows, -1)
+            output = self.model.base_model(input_ids=ids, position_ids=positions, **self._options(tree))
+            hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)
+        at_once = max(1, _LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features)
+        *earlier, last = zip(hidden.split(at_once), targets.split(at_once), strict=True)
         # Autograd would keep every chunk's softmax, so all but the one that it needs first are computed again.
         chunks = [checkpoint(self._score, *chunk, temperature, entropy, use_reentrant=False) for chunk in earlier]
         chunks.append(self._score(*last, temperature, entropy))
@@ -59,10 +61,10 @@ class Scorer(nn.Module):
         chosen = logprobs.gather(1, targets[:, None])[:, 0]
         return chosen, -(logprobs.exp() * logprobs).sum(dim=-1) if entropy else torch.zeros_like(chosen)
 
-    def _plain_logits(self, ids: Tensor, tree: Tree) -> Tensor:
+    def _plain_logits(self, ids: Tensor, tree: Tree | None) -> Tensor:
         """[tokens, vocabulary] for one short sequence, from the model's own forward pass, to check ours against."""
         return self.model(input_ids=ids[None], **self._options(tree)).logits[0]
 
-    def _options(self, tree: Tree) -> dict[str, Any]:
+    def _options(self, tree: Tree | None) -> dict[str, Any]:
         packed = {"tree": tree} if self.model.config._attn_implementation == TREE_ATTENTION else {}
         return {"use_cache": False, **packed}

@@ -6,10 +6,17 @@ it shares with the one before. Its `path` lists where all of its tokens lie in t
     trajectories   S Q a b      pack   S Q a b c R d      paths   0 1 2 3
                    S Q a c             0 1 2 3 4 5 6              0 1 2 4
                    S R d                                          0 5 6
+
+A model that cannot share prefixes gets a padded pack, in which each trajectory has a row of its own:
+
+    pack   S Q a b
+           S Q a c
+           S R d .
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import compress, count, pairwise
 from operator import ne
 
@@ -21,6 +28,9 @@ from nanoagentrl.trajectory import Trajectory
 
 _BLOCK_TOKENS = 256  # short neighbours attend in one call, up to this many tokens
 _SHORT_BLOCK_TOKENS = 64  # the same on a CPU, where their paths are short too
+_MOST_PADDING = 1 / 3  # as a share of a padded pack
+
+_Run = tuple[int, int, int]  # (tokens, start, stop) of consecutive trajectories that go into one pack
 
 
 @dataclass
@@ -38,7 +48,7 @@ class Pack:
     trajectories: list[Trajectory]
     ids: Tensor  # [pack tokens]
     positions: Tensor  # [pack tokens], each token's place in its own trajectory
-    tree: Tree
+    tree: Tree | None  # None in a padded pack
     # A prediction is a place in the pack and the token that follows it. Shared ones are listed once.
     sources: Tensor  # [predictions]
     targets: Tensor  # [predictions]
@@ -46,6 +56,7 @@ class Pack:
     mask: Tensor
     sampler_logprobs: Tensor
     predictions: Tensor  # which prediction each trained token is
+    rows: int = 1  # in a padded pack, `ids` and `positions` are this many rows, end to end
 
     def pad(self, rows: list[list[float]]) -> Tensor:
         """From a value for each trained token of each trajectory to a tensor in the shape of `mask`."""
@@ -64,9 +75,8 @@ def make_packs(
     inputs = [_inputs(trajectory) for trajectory in ordered]
     shared = [common_prefix(before, ids) for before, ids in pairwise([[], *inputs])]
 
-    def cut(limit: int) -> list[tuple[int, int, int]]:
-        """(tokens, start, stop) of consecutive runs that are filled up to the limit."""
-        runs: list[tuple[int, int, int]] = []
+    def cut(limit: int) -> list[_Run]:
+        runs: list[_Run] = []
         for i, ids in enumerate(inputs):
             if runs and (tokens := runs[-1][0] + len(ids) - shared[i]) <= limit:
                 runs[-1] = (tokens, runs[-1][1], i + 1)
@@ -74,13 +84,38 @@ def make_packs(
                 runs.append((len(ids), i, i + 1))
         return runs
 
+    return [_pack(ordered[start:stop], device) for _, start, stop in _own_runs(cut, budget, rank, ranks)]
+
+
+def make_padded_packs(
+    trajectories: list[Trajectory], budget: int, device: torch.device, rank: int = 0, ranks: int = 1
+) -> list[Pack]:
+    """As `make_packs`, with a row for each trajectory. Padding counts towards the budget."""
+    ordered = sorted((t for t in trajectories if any(t.mask)), key=lambda t: -len(_inputs(t)))
+    lengths = [len(_inputs(trajectory)) for trajectory in ordered]
+
+    def cut(limit: int) -> list[_Run]:
+        runs: list[_Run] = []
+        width = 0  # of the last run, whose first row is its longest
+        for i, length in enumerate(lengths):
+            if runs and runs[-1][0] + width <= limit and width - length <= _MOST_PADDING * width:
+                runs[-1] = (runs[-1][0] + width, runs[-1][1], i + 1)
+            else:
+                runs.append((length, i, i + 1))
+                width = length
+        return runs
+
+    return [_padded_pack(ordered[start:stop], device) for _, start, stop in _own_runs(cut, budget, rank, ranks)]
+
+
+def _own_runs(cut: Callable[[int], list[_Run]], budget: int, rank: int, ranks: int) -> list[_Run]:
+    """This rank's share. `cut(limit)` divides all trajectories into runs that are filled up to the limit."""
     # Ranks move in lockstep, so the packs should be even: take the smallest limit that needs no further round.
     rounds = -(-len(cut(budget)) // ranks)
     runs = sorted(cut(bisect_left(range(budget), True, key=lambda limit: len(cut(limit)) <= rounds * ranks)))
     runs = [(0, 0, 0)] * (rounds * ranks - len(runs)) + runs
     # Dealt there and back, so that no rank gets the largest of every round.
-    mine = [runs[turn * ranks + (rank if turn % 2 else ranks - 1 - rank)] for turn in range(rounds)]
-    return [_pack(ordered[start:stop], device) for _, start, stop in mine]
+    return [runs[turn * ranks + (rank if turn % 2 else ranks - 1 - rank)] for turn in range(rounds)]
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
@@ -97,8 +132,7 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
     ids: list[int] = []
     positions: list[int] = []
     segments: list[tuple[int, list[int]]] = []  # (tokens added, path)
-    predictions: dict[tuple[int, int], int] = {}
-    slots: list[int] = []
+    paths: list[list[int]] = []
     before: list[int] = []
     path: list[int] = []
     for trajectory in trajectories:
@@ -110,11 +144,38 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         positions += range(shared, len(inputs))
         if added:
             segments.append((added, path))
-        for prediction in compress(zip(path, trajectory.ids[1:], strict=False), trajectory.mask[1:]):
-            slots.append(predictions.setdefault(prediction, len(predictions)))
+        paths.append(path)
         before = inputs
     if not trajectories:  # a rank without work still takes its passes, over a token that predicts nothing
         ids, positions, segments = [0], [0], [(1, [0])]
+    return _with_predictions(trajectories, paths, ids, positions, _tree(segments, device), device)
+
+
+def _padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
+    """The padding comes last, where no token of a causal model can see it. So it needs no mask."""
+    rows = [_inputs(trajectory) for trajectory in trajectories]
+    if not rows:
+        return _pack([], device)
+    width = max(map(len, rows))
+    ids = [token for row in rows for token in row + [0] * (width - len(row))]
+    paths = [list(range(start, start + width)) for start in range(0, len(ids), width)]
+    pack = _with_predictions(trajectories, paths, ids, list(range(width)) * len(rows), None, device)
+    return replace(pack, rows=len(rows))
+
+
+def _with_predictions(
+    trajectories: list[Trajectory],
+    paths: list[list[int]],
+    ids: list[int],
+    positions: list[int],
+    tree: Tree | None,
+    device: torch.device,
+) -> Pack:
+    predictions: dict[tuple[int, int], int] = {}
+    slots: list[int] = []
+    for trajectory, path in zip(trajectories, paths, strict=True):
+        for prediction in compress(zip(path, trajectory.ids[1:], strict=False), trajectory.mask[1:]):
+            slots.append(predictions.setdefault(prediction, len(predictions)))
 
     def integers(values: list[int]) -> Tensor:
         return torch.from_numpy(np.array(values, dtype=np.int64)).to(device)  # quicker than torch.tensor
@@ -126,7 +187,7 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
         trajectories=trajectories,
         ids=integers(ids),
         positions=integers(positions),
-        tree=_tree(segments, device),
+        tree=tree,
         sources=integers([source for source, _ in predictions]),
         targets=integers([target for _, target in predictions]),
         mask=mask,

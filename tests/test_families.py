@@ -1,0 +1,193 @@
+"""Each family's fast path against transformers on one sequence at a time, and today's families from end to end."""
+
+import asyncio
+import random
+from functools import cache
+
+import pytest
+import torch
+from families import TEXT_MODELS, TODAY, WRAPPERS, save_family
+from helpers import (
+    gradients,
+    load_policy,
+    plain_logprobs,
+    plain_model,
+    random_groups,
+    read_jsonl,
+    relative_error,
+    run,
+    tiny_rl_keys,
+    torchrun,
+    trained,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_engines import PROMPT, gap, generate, started, sync
+from test_policy import CPU, perturb
+from test_saving import IDS, distance, engine_gap, logprobs_of, sft_keys
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import eval as evaluation
+import train_rl
+import train_sft
+from nanoagentrl.config import EvalConfig, RlConfig, SftConfig
+from nanoagentrl.engines import Request
+from nanoagentrl.policy import _padding, attention
+from nanoagentrl.policy.packing import make_padded_packs
+from nanoagentrl.support.options import parse
+
+_QUICK = {*TODAY, "mamba", "lfm2", "mistral", "glm4_moe_lite"}
+EVERY = [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in [*TEXT_MODELS, *WRAPPERS]]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return cache(lambda family, **changes: save_family(tmp_path_factory.mktemp(family), family, **changes))
+
+
+def test_every_family_with_a_fast_path_is_tested_here():
+    assert _padding._CONTINUING | _padding._RESTARTING | attention._PLAIN_TRANSFORMERS == set(TEXT_MODELS)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.integers(0, 10**6), st.integers(0, 300), st.integers(1, 5))
+def test_padded_packs_hold_every_trajectory_once_with_little_padding(seed, budget, ranks):
+    trajectories = random_groups(seed)
+    shares = [make_padded_packs(trajectories, budget, CPU, rank, ranks) for rank in range(ranks)]
+    packs = [pack for share in shares for pack in share if pack.trajectories]
+    assert len({len(share) for share in shares}) == 1  # under FSDP, every pass is a collective call
+    assert sorted(id(t) for pack in packs for t in pack.trajectories) == sorted(map(id, trajectories))
+    for pack in packs:
+        assert len(pack.ids) <= budget or pack.rows == 1
+        for row, t in zip(pack.ids.view(pack.rows, -1).tolist(), pack.trajectories, strict=True):
+            read = max(place for place, is_trained in enumerate(t.mask) if is_trained)
+            assert row[:read] == t.ids[:read] and read >= len(row) * 0.66
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_batches_give_the_logprobs_and_gradient_of_one_sequence_at_a_time(tiny, family):
+    trajectories, plain = random_groups(1, groups=2, samples=3, longest=30), plain_model(tiny(family))
+    expected = {id(t): trained(plain_logprobs(plain, t.ids)[0], t) for t in trajectories}
+    sum(t.advantage * expected[id(t)].sum() for t in trajectories).backward()
+    for recomputed in (False, True):
+        policy = load_policy(tiny(family), gradient_checkpointing=recomputed)
+        packs = policy.pack(trajectories)
+        assert len(packs) <= len(trajectories) / 2
+        for pack in packs:
+            logprobs = policy.logprobs(pack)[0]
+            for row, mask, t in zip(logprobs, pack.mask, pack.trajectories, strict=True):
+                torch.testing.assert_close(row[mask], expected[id(t)], atol=2e-4, rtol=0)
+            sum(t.advantage * row.sum() for row, t in zip(logprobs, pack.trajectories, strict=True)).backward()
+        assert relative_error(gradients(policy.model), gradients(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_episodes_that_come_and_go_sample_as_each_would_alone(tiny, family):
+    engine, model, passes, turns = started("torch", tiny(family), training=False), plain_model(tiny(family)), [], []
+    engine._model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(1))
+
+    async def episode(number):
+        draw = random.Random(number)
+        ids = PROMPT[: [1, 5, 20, 70][number % 4]]  # shorter and longer than a window, and than a recurrent chunk
+        for turn in range(2):
+            request = Request(ids, draw.randint(2, 14), [], top_k=draw.choice([None, 2]), seed=10 * number + turn)
+            turns.append((request, completion := await engine.generate(request)))
+            ids = ids + completion.ids + draw.choices(range(300), k=draw.choice([0, 1, 12]))
+
+    async def together():
+        await asyncio.gather(*map(episode, range(7)))
+
+    asyncio.run(together())
+    assert len(passes) < sum(len(completion.ids) for _, completion in turns) / 2
+    for request, completion in turns:
+        if request.top_k is None:
+            assert gap(model, request, completion) < 2e-4
+    for request, completion in turns[::3]:
+        sync(engine, model)  # which empties the cache
+        (alone,) = generate(engine, request)
+        assert completion.ids == alone.ids and completion.logprobs == pytest.approx(alone.logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss"])
+def test_a_padded_batch_reads_a_groups_prompt_once_and_then_only_what_is_new(tiny, family):
+    engine, read = started("torch", tiny(family), training=False), []
+    engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    requests = [Request(PROMPT, 5, [], seed=seed) for seed in range(4)]
+    group = generate(engine, *requests)
+    assert read[0] == 300 and max(read[1:]) == 4
+    read.clear()
+    (later,) = generate(engine, Request(PROMPT + group[2].ids + [1, 2, 3], 1, []))
+    assert read == [4] and later.cached_tokens == 304
+    sync(engine, plain_model(tiny(family)))
+    assert generate(engine, requests[0])[0].cached_tokens == 0
+
+
+def test_a_padded_batch_keeps_no_more_caches_than_it_had_rows(tiny):
+    engine = started("torch", tiny("gpt_oss"), training=False)
+    for length in range(1, 6):
+        generate(engine, *(Request([first] * length, 3, []) for first in range(3)))
+    assert len(engine._padded._kept) == 3
+
+
+def test_a_family_that_is_not_listed_goes_one_sequence_at_a_time(tiny, capsys):
+    folder = tiny("bloom")
+    assert len(load_policy(folder).pack(random_groups(1))) == 12 and "plain path" in capsys.readouterr().err
+    requests = [Request(PROMPT[: 5 * length], length, [], seed=length) for length in (9, 3, 6)]
+    completions = generate(started("torch", folder, training=False), *requests)
+    assert max(gap(plain_model(folder), *pair) for pair in zip(requests, completions, strict=True)) < 2e-4
+
+
+def test_longrope_is_not_padded_since_its_frequencies_follow_the_longest_row():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48, "factor": 2.0}
+    assert _padding.can_pad(AutoConfig.for_model("phi3"))
+    assert not _padding.can_pad(AutoConfig.for_model("phi3", rope_parameters=rope))
+
+
+@pytest.mark.parametrize("rank", [0, 4], ids=["full", "lora"])
+@pytest.mark.parametrize("family", TODAY)
+def test_sft_then_rl_then_evaluation(tiny, tmp_path, family, rank):
+    lora = f"policy.lora_rank={rank}"
+    train_sft.main(parse(SftConfig, [*sft_keys(tiny(family), tmp_path), lora, f"out={tmp_path}/sft"]))
+    keys = tiny_rl_keys(tmp_path / "sft/model", tmp_path)
+    train_rl.main(parse(RlConfig, [*keys, "steps=2", lora, f"out={tmp_path}/rl"]))
+    steps = read_jsonl(tmp_path / "rl/metrics.jsonl")
+    assert len(steps) == 2 and all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in steps)
+
+    keys = [key for key in keys if key.startswith(("data", "grader", "engine", "tools", "rollout"))]
+    evaluation.main(parse(EvalConfig, [*keys, f"model={tmp_path}/rl/model", "n=2", f"out={tmp_path}/eval"]))
+    assert len(read_jsonl(tmp_path / "eval/trajectories.jsonl")) == 14
+
+    before = plain_logprobs(plain_model(tiny(family)), IDS)[0]
+    for stage in ("sft", "rl"):
+        model, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / stage / "model", output_loading_info=True)
+        assert not any(loaded.values()) and distance(before, model) > 0.01
+        before = plain_logprobs(model, IDS)[0]
+
+
+@pytest.mark.parametrize("rank", [0, 4], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "gemma4", "glm4_moe"])  # test_saving.py has the others
+def test_the_saved_model_and_the_engine_equal_the_policy(tiny, tmp_path, family, rank):
+    policy = load_policy(tiny(family), lora_rank=rank)
+    perturb(policy.model, 0, 0.02)
+    policy.save(tmp_path)
+    ours, saved = logprobs_of(policy), plain_model(tmp_path / "model")
+    assert distance(ours, plain_model(tiny(family))) > 0.01 and distance(ours, saved) < 2e-4
+    assert engine_gap(started("torch", tiny(family)), policy, saved) < 2e-4
+
+
+@pytest.mark.parametrize("family", TODAY)
+def test_in_bfloat16_sampler_and_trainer_agree_to_its_rounding(tiny, tmp_path, family):
+    keys = [*tiny_rl_keys(tiny(family), tmp_path), "precision=bfloat16", "steps=1", f"out={tmp_path}/rl"]
+    train_rl.main(parse(RlConfig, keys))
+    (step,) = read_jsonl(tmp_path / "rl/metrics.jsonl")
+    assert step["logprob_gap"] < 0.1 and step["grad_norm"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_two_ranks_train_on_padded_batches_as_one_does(tiny, tmp_path, family):
+    keys = [*sft_keys(tiny(family), tmp_path), "batch.size=3", "policy.gradient_checkpointing=true"]
+    run(*torchrun("--nproc-per-node=2"), "train_sft.py", *keys, f"out={tmp_path / 'two'}")
+    train_sft.main(parse(SftConfig, [*keys, f"out={tmp_path / 'one'}"]))
+    one = plain_logprobs(plain_model(tmp_path / "one/model"), IDS)[0]
+    assert distance(one, plain_model(tiny(family))) > 0.1 and distance(one, plain_model(tmp_path / "two/model")) < 5e-3
