@@ -33,8 +33,8 @@ import train_sft
 from nanoagentrl.config import EvalConfig, RlConfig, SftConfig
 from nanoagentrl.engines import Request
 from nanoagentrl.policy import _padding, attention
-from nanoagentrl.policy.packing import make_padded_packs
 from nanoagentrl.support.options import parse
+from nanoagentrl.trajectory import Trajectory
 
 _QUICK = {*TODAY, "mamba", "lfm2", "mistral", "glm4_moe_lite"}
 EVERY = [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in [*TEXT_MODELS, *WRAPPERS]]
@@ -46,38 +46,49 @@ def tiny(tmp_path_factory):
 
 
 def test_every_family_with_a_fast_path_is_tested_here():
-    assert _padding._CONTINUING | _padding._RESTARTING | attention._PLAIN_TRANSFORMERS == set(TEXT_MODELS)
+    assert _padding._CONTINUING | _padding._MAMBAS | attention._PLAIN_TRANSFORMERS == set(TEXT_MODELS)
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
-@given(st.integers(0, 10**6), st.integers(0, 300), st.integers(1, 5))
-def test_padded_packs_hold_every_trajectory_once_with_little_padding(seed, budget, ranks):
-    trajectories = random_groups(seed)
-    shares = [make_padded_packs(trajectories, budget, CPU, rank, ranks) for rank in range(ranks)]
+@given(st.integers(0, 10**6), st.integers(0, 400), st.integers(1, 5), st.booleans())
+def test_padded_packs_hold_every_trajectory_once_with_little_padding(seed, budget, ranks, with_stems):
+    trajectories = random_groups(seed, longest=40)
+    shares = [_padding.make_padded_packs(trajectories, budget, CPU, rank, ranks, with_stems) for rank in range(ranks)]
     packs = [pack for share in shares for pack in share if pack.trajectories]
     assert len({len(share) for share in shares}) == 1  # under FSDP, every pass is a collective call
     assert sorted(id(t) for pack in packs for t in pack.trajectories) == sorted(map(id, trajectories))
     for pack in packs:
-        assert len(pack.ids) <= budget or pack.rows == 1
-        for row, t in zip(pack.ids.view(pack.rows, -1).tolist(), pack.trajectories, strict=True):
-            read = max(place for place, is_trained in enumerate(t.mask) if is_trained)
-            assert row[:read] == t.ids[:read] and read >= len(row) * 0.66
+        read = [max(place for place, is_trained in enumerate(t.mask) if is_trained) for t in pack.trajectories]
+        assert len(pack.ids) <= min(budget, 1.5 * sum(read)) or pack.rows == 1
+        assert with_stems or not pack.stem
+        stem, rows = pack.ids[: pack.stem].tolist(), pack.ids[pack.stem :].view(pack.rows, -1).tolist()
+        for row, length, t in zip(rows, read, pack.trajectories, strict=True):
+            assert (stem + row)[:length] == t.ids[:length]
+
+
+def rollouts_with_a_stem():
+    """All begin alike, partly in tokens that are trained. One has no token of its own."""
+    trajectories = [Trajectory(advantage=advantage) for advantage in (1.0, -0.5, 2.0, 0.7, -1.0)]
+    for trajectory, own in zip(trajectories, (0, 3, 9, 14, 15), strict=True):
+        trajectory.append(PROMPT[:62])
+        trajectory.append(PROMPT[62:70] + PROMPT[100 + own : 100 + 2 * own], [0.0] * (8 + own))
+    return trajectories
 
 
 @pytest.mark.parametrize("family", EVERY)
 def test_batches_give_the_logprobs_and_gradient_of_one_sequence_at_a_time(tiny, family):
-    trajectories, plain = random_groups(1, groups=2, samples=3, longest=30), plain_model(tiny(family))
+    trajectories, plain = rollouts_with_a_stem(), plain_model(tiny(family))
     expected = {id(t): trained(plain_logprobs(plain, t.ids)[0], t) for t in trajectories}
     sum(t.advantage * expected[id(t)].sum() for t in trajectories).backward()
-    for recomputed in (False, True):
+    for recomputed in (False, True):  # with a stem and without
         policy = load_policy(tiny(family), gradient_checkpointing=recomputed)
-        packs = policy.pack(trajectories)
-        assert len(packs) <= len(trajectories) / 2
-        for pack in packs:
-            logprobs = policy.logprobs(pack)[0]
-            for row, mask, t in zip(logprobs, pack.mask, pack.trajectories, strict=True):
-                torch.testing.assert_close(row[mask], expected[id(t)], atol=2e-4, rtol=0)
-            sum(t.advantage * row.sum() for row, t in zip(logprobs, pack.trajectories, strict=True)).backward()
+        (pack,) = policy.pack(trajectories)
+        is_shared = policy._packed or not (recomputed or family in _padding._MAMBAS)
+        assert (len(pack.ids) < 200) == is_shared
+        logprobs = policy.logprobs(pack)[0]
+        for row, mask, t in zip(logprobs, pack.mask, pack.trajectories, strict=True):
+            torch.testing.assert_close(row[mask], expected[id(t)], atol=2e-4, rtol=0)
+        sum(t.advantage * row.sum() for row, t in zip(logprobs, pack.trajectories, strict=True)).backward()
         assert relative_error(gradients(policy.model), gradients(plain)) < 1e-4
 
 

@@ -1,29 +1,115 @@
-"""The families that take padded batches, in training and in the PyTorch engine.
+"""Padded batches, for families whose recurrent layers or sliding windows cannot follow a tree of shared prefixes.
 
-They are listed, since padding changes some models' results without an error: those that count positions by themselves,
-for example. tests/test_families.py compares each one here with transformers on one sequence at a time.
+Each trajectory has a row of its own. The padding comes last, where no token of a causal model can see it. What all of
+a pack's trajectories begin with, such as the system prompt, is its stem. That is read once, and all rows go on from it:
+
+    trajectories   S T Q a b      stem   S T      rows   Q a b
+                   S T Q c d                             Q c d
+                   S T R e                               R e .
 """
 
+from dataclasses import replace
 from typing import Any
 
-# By the model_type of the text model. These read several further tokens at once from where their cache left off.
+import torch
+from torch import Tensor
+
+from nanoagentrl.policy.packing import Pack, _inputs, _own_runs, _pack, _Run, _with_predictions, common_prefix
+from nanoagentrl.trajectory import Trajectory
+
+# Families are listed, by their text model's type, since padding changes some models' results without an error: those
+# that count positions by themselves, for example. Each has a test. These can read on from a cache, many tokens at once.
 _CONTINUING = {
     *("gemma", "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
     *("mistral", "ministral", "mixtral", "olmo2", "olmo3", "olmoe", "phi3", "smollm3"),
-    *("cohere", "cohere2", "deepseek_v3", "glm4_moe_lite", "granite", "lfm2", "lfm2_moe"),
-    *("gpt2", "gpt_neox", "opt"),
+    *("cohere", "cohere2", "deepseek_v3", "glm4_moe_lite", "granite", "gpt2", "gpt_neox", "opt"),
+    *("falcon_h1", "granitemoehybrid", "lfm2", "lfm2_moe", "nemotron_h"),
 }
-# These go on from their cache a token at a time, but start from nothing when given several.
-_RESTARTING = {"falcon_h1", "falcon_mamba", "granitemoehybrid", "mamba", "mamba2", "nemotron_h"}
+# These are given one token at a time once they have a cache. Given several, Mamba would drop its state.
+_MAMBAS = {"falcon_mamba", "mamba", "mamba2"}
+
+_MOST_GROWTH = 1.5  # a trajectory starts a new pack rather than add more than this many times its length
+_SHORTEST_STEM = 16  # a shorter one does not repay its own forward pass
+_STEM_SHARE = 8  # each row copies the stem's keys and values, which are about an eighth of a token's activations
 
 
 def can_pad(model_config: Any) -> bool:
     text = model_config.get_text_config()
     # LongRoPE, as in Phi-3, chooses its frequencies by the longest row of the batch.
     is_longrope = (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope"
-    return text.model_type in _CONTINUING | _RESTARTING and not is_longrope
+    return text.model_type in _CONTINUING | _MAMBAS and not is_longrope
 
 
 def can_continue(model_config: Any) -> bool:
     return model_config.get_text_config().model_type in _CONTINUING
+
+
+def make_padded_packs(
+    trajectories: list[Trajectory], budget: int, device: torch.device, rank: int, ranks: int, with_stems: bool
+) -> list[Pack]:
+    """As `make_packs`. Padding counts towards the budget, so trajectories of like length go together."""
+    ordered = sorted((t for t in trajectories if any(t.mask)), key=lambda t: -len(_inputs(t)))
+    inputs = [_inputs(trajectory) for trajectory in ordered]
+    # With the trajectory before. What a run of them all share is the least of these.
+    shared = [common_prefix(inputs[i - 1], ids) if with_stems and i else 0 for i, ids in enumerate(inputs)]
+
+    def cut(limit: int) -> list[_Run]:
+        runs: list[_Run] = []
+        common = 0  # to all of the last run
+        for i, ids in enumerate(inputs):
+            if runs:
+                before, start, _ = runs[-1]
+                common = min(common, shared[i])
+                tokens = _cost(i + 1 - start, len(inputs[start]), common)
+                if tokens <= min(limit, before + _MOST_GROWTH * len(ids)):
+                    runs[-1] = (tokens, start, i + 1)
+                    continue
+            runs.append((len(ids), i, i + 1))
+            common = len(ids)
+        return runs
+
+    return [
+        _padded_pack(ordered[start:stop], min(shared[start + 1 : stop], default=0), device)
+        for _, start, stop in _own_runs(cut, budget, rank, ranks)
+    ]
+
+
+def padded_hidden_states(body: Any, ids: Tensor, positions: Tensor, stem: int, rows: int) -> Tensor:
+    """[pack tokens, width]. Gradients reach the stem through transformers' cache."""
+    in_rows = {"input_ids": ids[stem:].view(rows, -1), "position_ids": positions[stem:].view(rows, -1)}
+    if not stem:
+        return body(**in_rows, use_cache=False).last_hidden_state.flatten(0, 1)
+    first = body(input_ids=ids[None, :stem], position_ids=positions[None, :stem], use_cache=True)
+    cache = first.past_key_values
+    cache.reorder_cache(ids.new_zeros(rows))  # a copy for each row
+    # The cache would write each row's last state over its first, which the backward pass needs.
+    cache.update_recurrent_state = lambda state, *_, **__: state
+    rest = body(**in_rows, past_key_values=cache, use_cache=True)
+    return torch.cat([first.last_hidden_state[0], rest.last_hidden_state.flatten(0, 1)])
+
+
+def _stem(longest: int, common: int) -> int:
+    stem = min(common, longest - 2)  # rows of one token would take the kernels for decoding, which have no gradient
+    return stem if stem >= _SHORTEST_STEM else 0
+
+
+def _cost(rows: int, longest: int, common: int) -> int:
+    """In tokens."""
+    stem = _stem(longest, common)
+    return stem + rows * (longest - stem + stem // _STEM_SHARE)
+
+
+def _padded_pack(trajectories: list[Trajectory], common: int, device: torch.device) -> Pack:
+    """The longest trajectory is the first."""
+    if not trajectories:
+        return _pack([], device)
+    inputs = [_inputs(trajectory) for trajectory in trajectories]
+    longest = len(inputs[0])
+    stem = _stem(longest, common)
+    ids, positions, paths = inputs[0][:stem], list(range(stem)), []
+    for row in inputs:
+        paths.append([*range(stem), *range(len(ids), len(ids) + longest - stem)])
+        ids += row[stem:] + [0] * (longest - len(row))
+        positions += range(stem, longest)
+    return replace(_with_predictions(trajectories, paths, ids, positions, None, device), stem=stem, rows=len(inputs))

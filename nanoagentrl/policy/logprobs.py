@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nanoagentrl.policy._padding import padded_hidden_states
 from nanoagentrl.policy._small_model import SmallModel
 from nanoagentrl.policy.attention import TREE_ATTENTION, attend_in_tree
 from nanoagentrl.policy.packing import Tree
@@ -32,15 +33,17 @@ class Scorer(nn.Module):
         targets: Tensor,
         temperature: float,
         entropy: bool,
+        stem: int = 0,
         rows: int = 1,
     ) -> tuple[Tensor, Tensor]:
         """[predictions] twice: the logprobs of `targets`, and the entropies if they were asked for."""
-        if self._is_small and tree:
+        if tree is None:
+            hidden = padded_hidden_states(self.model.base_model, ids, positions, stem, rows).index_select(0, sources)
+        elif self._is_small:
             hidden = SmallModel(self.model).hidden_states(ids, positions, partial(attend_in_tree, tree=tree), sources)
         else:
-            ids, positions = ids.view(rows, -1), positions.view(rows, -1)
-            output = self.model.base_model(input_ids=ids, position_ids=positions, **self._options(tree))
-            hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)
+            output = self.model.base_model(input_ids=ids[None], position_ids=positions[None], **self._options(tree))
+            hidden = output.last_hidden_state[0].index_select(0, sources)
         at_once = max(1, _LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features)
         *earlier, last = zip(hidden.split(at_once), targets.split(at_once), strict=True)
         # Autograd would keep every chunk's softmax, so all but the one that it needs first are computed again.

@@ -6,17 +6,11 @@ it shares with the one before. Its `path` lists where all of its tokens lie in t
     trajectories   S Q a b      pack   S Q a b c R d      paths   0 1 2 3
                    S Q a c             0 1 2 3 4 5 6              0 1 2 4
                    S R d                                          0 5 6
-
-A model that cannot share prefixes gets a padded pack, in which each trajectory has a row of its own:
-
-    pack   S Q a b
-           S Q a c
-           S R d .
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress, count, pairwise
 from operator import ne
 
@@ -28,7 +22,6 @@ from nanoagentrl.trajectory import Trajectory
 
 _BLOCK_TOKENS = 256  # short neighbours attend in one call, up to this many tokens
 _SHORT_BLOCK_TOKENS = 64  # the same on a CPU, where their paths are short too
-_MOST_PADDING = 1 / 3  # as a share of a padded pack
 
 _Run = tuple[int, int, int]  # (tokens, start, stop) of consecutive trajectories that go into one pack
 
@@ -56,7 +49,9 @@ class Pack:
     mask: Tensor
     sampler_logprobs: Tensor
     predictions: Tensor  # which prediction each trained token is
-    rows: int = 1  # in a padded pack, `ids` and `positions` are this many rows, end to end
+    # A padded pack is a stem of this many tokens, and then rows of equal length. See _padding.py.
+    stem: int = 0
+    rows: int = 1
 
     def pad(self, rows: list[list[float]]) -> Tensor:
         """From a value for each trained token of each trajectory to a tensor in the shape of `mask`."""
@@ -85,27 +80,6 @@ def make_packs(
         return runs
 
     return [_pack(ordered[start:stop], device) for _, start, stop in _own_runs(cut, budget, rank, ranks)]
-
-
-def make_padded_packs(
-    trajectories: list[Trajectory], budget: int, device: torch.device, rank: int = 0, ranks: int = 1
-) -> list[Pack]:
-    """As `make_packs`, with a row for each trajectory. Padding counts towards the budget."""
-    ordered = sorted((t for t in trajectories if any(t.mask)), key=lambda t: -len(_inputs(t)))
-    lengths = [len(_inputs(trajectory)) for trajectory in ordered]
-
-    def cut(limit: int) -> list[_Run]:
-        runs: list[_Run] = []
-        width = 0  # of the last run, whose first row is its longest
-        for i, length in enumerate(lengths):
-            if runs and runs[-1][0] + width <= limit and width - length <= _MOST_PADDING * width:
-                runs[-1] = (runs[-1][0] + width, runs[-1][1], i + 1)
-            else:
-                runs.append((length, i, i + 1))
-                width = length
-        return runs
-
-    return [_padded_pack(ordered[start:stop], device) for _, start, stop in _own_runs(cut, budget, rank, ranks)]
 
 
 def _own_runs(cut: Callable[[int], list[_Run]], budget: int, rank: int, ranks: int) -> list[_Run]:
@@ -149,18 +123,6 @@ def _pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
     if not trajectories:  # a rank without work still takes its passes, over a token that predicts nothing
         ids, positions, segments = [0], [0], [(1, [0])]
     return _with_predictions(trajectories, paths, ids, positions, _tree(segments, device), device)
-
-
-def _padded_pack(trajectories: list[Trajectory], device: torch.device) -> Pack:
-    """The padding comes last, where no token of a causal model can see it. So it needs no mask."""
-    rows = [_inputs(trajectory) for trajectory in trajectories]
-    if not rows:
-        return _pack([], device)
-    width = max(map(len, rows))
-    ids = [token for row in rows for token in row + [0] * (width - len(row))]
-    paths = [list(range(start, start + width)) for start in range(0, len(ids), width)]
-    pack = _with_predictions(trajectories, paths, ids, list(range(width)) * len(rows), None, device)
-    return replace(pack, rows=len(rows))
 
 
 def _with_predictions(

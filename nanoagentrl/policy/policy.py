@@ -16,13 +16,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from nanoagentrl.config import PolicyConfig
 from nanoagentrl.errors import UserError
 from nanoagentrl.policy import _export, _lora, _rehearsal
-from nanoagentrl.policy._padding import can_pad
+from nanoagentrl.policy._padding import can_continue, can_pad, make_padded_packs
 from nanoagentrl.policy._small_model import is_small
 from nanoagentrl.policy.attention import TREE_ATTENTION, can_share_prefixes
 from nanoagentrl.policy.cpu_linear import use_onednn
 from nanoagentrl.policy.logprobs import Scorer
 from nanoagentrl.policy.models import ModelSpec, load_model
-from nanoagentrl.policy.packing import Pack, make_packs, make_padded_packs
+from nanoagentrl.policy.packing import Pack, make_packs
 from nanoagentrl.support import distributed
 from nanoagentrl.support.console import notice
 from nanoagentrl.trajectory import Trajectory
@@ -38,7 +38,7 @@ class Policy:
         self._padded = config.share_prefixes and not self._packed and can_pad(spec.config)
         if config.share_prefixes and not self._packed:
             path = "padded batches" if self._padded else "the plain path, one trajectory at a time"
-            notice(f"Prefixes are not shared in this {spec.config.model_type} model. Taking {path}.")
+            notice(f"This {spec.config.model_type} model takes {path}.")
         # In the file's own type the weights are only mapped, and the ranks of a node share those pages.
         self.model = load_model(spec, "auto", TREE_ATTENTION if self._packed else None)
         if getattr(self.model, "is_quantized", False):
@@ -58,19 +58,22 @@ class Policy:
 
     def pack(self, trajectories: list[Trajectory]) -> list[Pack]:
         """This rank's share, as micro-batches. The plain path takes one trajectory at a time."""
-        budget = self.config.micro_batch_tokens if self._packed or self._padded else 0
-        make = make_padded_packs if self._padded else make_packs
-        return make(trajectories, budget, self.device, distributed.RANK, distributed.RANKS)
+        budget, rank, ranks = self.config.micro_batch_tokens, distributed.RANK, distributed.RANKS
+        if not self._padded:
+            return make_packs(trajectories, budget if self._packed else 0, self.device, rank, ranks)
+        # A stem is a further pass, which all ranks would have to take together, and fills a cache, which a layer that
+        # is recomputed would fill twice.
+        with_stems = can_continue(self.spec.config) and ranks == 1 and not self.config.gradient_checkpointing
+        return make_padded_packs(trajectories, budget, self.device, rank, ranks, with_stems)
 
     def logprobs(self, pack: Pack, entropy: bool = False) -> tuple[Tensor, Any]:
         """The logprob of each trained token, in the shape of `pack.mask` and 0 outside it.
 
         The second result is the entropy over the vocabulary at each of those tokens, or None if it was not asked for.
         """
+        inputs = (pack.ids, pack.positions, pack.tree, pack.sources, pack.targets)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.spec.dtype == torch.bfloat16):
-            logprobs, entropies = self.scorer(
-                pack.ids, pack.positions, pack.tree, pack.sources, pack.targets, self.temperature, entropy, pack.rows
-            )
+            logprobs, entropies = self.scorer(*inputs, self.temperature, entropy, pack.stem, pack.rows)
         entropies = entropies[pack.predictions] * pack.mask if entropy else None
         return logprobs[pack.predictions] * pack.mask, entropies
 
