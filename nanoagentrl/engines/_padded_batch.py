@@ -10,13 +10,14 @@ by the rest of a group, and by an episode's next turn.
 
 from copy import copy
 from dataclasses import dataclass
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import DynamicLayer
 
+from nanoagentrl.engines._padded_attention import GrowingLayer
 from nanoagentrl.policy._padding import can_continue
 
 _Ids = tuple[int, ...]
@@ -35,7 +36,6 @@ class PaddedBatch:
         self._batch = _Rows([], None, torch.empty(0))
         self._kept: dict[_Ids, _Rows] = {}  # single rows that were just read or have left the batch, oldest first
         self._most_rows = 0
-        self._has_attention = "past_key_values" in signature(model.forward).parameters  # Mamba has none
 
     def next_logits(self, sequences: list[_Ids]) -> tuple[Tensor, list[int]]:
         """[sequences, vocabulary], and how many tokens of each did not have to be read. Equal ones share a row."""
@@ -76,8 +76,8 @@ class PaddedBatch:
         if ids in self._kept:
             self._kept[ids] = self._kept.pop(ids)  # now the newest
             return self._kept[ids], len(ids) - 1
-        beginnings = [kept for kept in self._kept if ids[: len(kept)] == kept and can_continue(self._model.config)]
-        begun = max(beginnings, key=len, default=())
+        beginnings = [kept for kept in self._kept if ids[: len(kept)] == kept]
+        begun = max(beginnings, key=len) if beginnings and can_continue(self._model.config) else ()
         cache = self._kept.pop(begun).cache if begun else None
         self._kept[ids] = self._read([ids], cache, new_tokens=len(ids) - len(begun))
         return self._kept[ids], len(begun)
@@ -86,7 +86,7 @@ class PaddedBatch:
         """The cache holds all but the last `new_tokens` of each sequence. It is changed in place."""
         device = self._model.device
         ids = torch.tensor([ids[-new_tokens:] for ids in sequences], device=device)
-        if not self._has_attention:
+        if not can_continue(self._model.config):  # a Mamba, which has no attention and no positions
             output = self._model(input_ids=ids, cache_params=cache, use_cache=True, logits_to_keep=1)
             return _Rows(sequences, output.cache_params, output.logits[:, -1])
         lengths = torch.tensor([len(ids) for ids in sequences], device=device)[:, None]
@@ -122,6 +122,8 @@ def _gather_layer(layers: tuple[Any, ...], chosen: list[Tensor], longest: int) -
             new.cumulative_length, width = longest, min(longest, new.sliding_window - 1)
         new.keys = _stack([layer.keys for layer in layers], chosen, width)
         new.values = _stack([layer.values for layer in layers], chosen, width)
+        if type(new) in (DynamicLayer, GrowingLayer):
+            return GrowingLayer(new.keys, new.values)
     for name in ("conv_states", "recurrent_states"):
         if hasattr(new, name):
             states = dict(getattr(new, name))
@@ -133,7 +135,7 @@ def _gather_layer(layers: tuple[Any, ...], chosen: list[Tensor], longest: int) -
 
 
 def _stack(tensors: list[Tensor], chosen: list[Tensor], width: int | None = None) -> Tensor:
-    """With `width`, they are [rows, heads, tokens, head size], and are padded or cut on the left to that many tokens."""
+    """With `width` they are [rows, heads, tokens, head size], and are padded or cut on the left to that length."""
     tensors = [tensor.index_select(0, rows) for tensor, rows in zip(tensors, chosen, strict=True)]
     if width is not None:
         tensors = [t if t.shape[2] == width else pad(t, (0, 0, width - t.shape[2], 0)) for t in tensors]

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanoagentrl.engines._padded_attention import PADDED_ATTENTION
 from nanoagentrl.engines._padded_batch import PaddedBatch
 from nanoagentrl.engines.base import Completion, Engine, Request
 from nanoagentrl.engines.cached_attention import CACHED_ATTENTION, attend_in_cache, lay_out
@@ -57,7 +58,7 @@ class TorchEngine(Engine):
         super().__init__()
         self._batched = can_share_prefixes(spec.config)
         self._is_padded = not self._batched and can_pad(spec.config)
-        attention = CACHED_ATTENTION if self._batched else None
+        attention = CACHED_ATTENTION if self._batched else PADDED_ATTENTION if self._is_padded else None
         self._model = load_model(spec, spec.dtype, attention).to(distributed.device()).eval()
         self._is_small = self._batched and is_small(self._model)
         use_onednn(self._model)
