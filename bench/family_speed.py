@@ -2,8 +2,8 @@
 
 python bench/family_speed.py COMMIT STEPS [FAMILY ...] [key=value ...]
 
-Each side is one process, and they take turns of one step. Each family's first step is left out. The models have Qwen2.5's
-template, which every commit keeps, so both sides read the same prompts.
+Each side is one process, and they take turns of one step. Each family's first step is left out. The models have
+Qwen2.5's template, which every commit keeps, so both sides read the same prompts.
 """
 
 import json

@@ -46,7 +46,7 @@ def tiny(tmp_path_factory):
 
 
 def test_every_family_with_a_fast_path_is_tested_here():
-    assert _padding._CONTINUING | _padding._MAMBAS | attention._PLAIN_TRANSFORMERS == set(TEXT_MODELS)
+    assert set(TEXT_MODELS) == _padding._CONTINUING | _padding._MAMBAS | attention._PLAIN_TRANSFORMERS
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
@@ -202,3 +202,17 @@ def test_two_ranks_train_on_padded_batches_as_one_does(tiny, tmp_path, family):
     train_sft.main(parse(SftConfig, [*keys, f"out={tmp_path / 'one'}"]))
     one = plain_logprobs(plain_model(tmp_path / "one/model"), IDS)[0]
     assert distance(one, plain_model(tiny(family))) > 0.1 and distance(one, plain_model(tmp_path / "two/model")) < 5e-3
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["llama", "glm4_moe", "gemma4", "qwen3_5", "gpt_oss"])
+def test_vllm_gets_the_policy_at_every_sync(tiny, tmp_path, family):
+    folder = tiny(family, tie_word_embeddings=True)
+    engine = started("vllm", folder)
+    for rank in (0, 4):
+        policy = load_policy(folder, lora_rank=rank)
+        perturb(policy.model, rank, 0.02)
+        policy.save(tmp_path)
+        g = engine_gap(engine, policy, plain_model(tmp_path / "model"))
+        print("GAP", family, rank, g)
+        assert g < 2e-4

@@ -17,6 +17,24 @@ from nanoagentrl.support import distributed
 
 _Weights = Iterable[tuple[str, Tensor]]
 
+# Checkpoints that wrap a text model, and vLLM's class for that text model alone.
+_TEXT_CLASSES = {
+    "qwen3_5": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
+    "gemma4": "Gemma4ForCausalLM",
+}
+
+
+def config_for_sending(spec: ModelSpec) -> dict[str, Any]:
+    """Changes to the model's config.json that make vLLM build a model for just the weights that it will be sent."""
+    # A tied head would silently miss its new weights, so it becomes a tensor of its own.
+    changes: dict[str, Any] = {"tie_word_embeddings": False}
+    if hasattr(spec.config, "text_config"):
+        changes["text_config"] = {"tie_word_embeddings": False}
+    if spec.config.model_type in _TEXT_CLASSES:
+        changes["architectures"] = [_TEXT_CLASSES[spec.config.model_type]]
+    return changes
+
 
 def send_weights(llm: Any, spec: ModelSpec, weights: _Weights) -> None:
     (model,) = llm.llm_engine.apply_model(lambda model: model)

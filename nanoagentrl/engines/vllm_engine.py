@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanoagentrl.config import RolloutJobConfig
-from nanoagentrl.engines._vllm_weights import send_weights
+from nanoagentrl.engines._vllm_weights import config_for_sending, send_weights
 from nanoagentrl.engines.base import Completion, Engine, Request
 from nanoagentrl.errors import UserError
 from nanoagentrl.policy.models import ModelSpec
@@ -68,9 +68,9 @@ class VllmEngine(Engine):
                 enable_sleep_mode=training and on_gpu,
                 tensor_parallel_size=config.vllm.tensor_parallel,
                 distributed_executor_backend="external_launcher" if distributed.RANKS > 1 else None,
-                # The policy sends all weights. A tied head would silently miss them, so here it is its own tensor.
-                load_format="dummy" if training else "auto",
-                hf_overrides={"tie_word_embeddings": False} if training else {},
+                language_model_only=True,  # a vision tower would get no images
+                load_format="dummy" if training else "auto",  # the policy sends all weights
+                hf_overrides=config_for_sending(spec) if training else {},
             )
         except ValueError as error:
             raise UserError(f"vLLM cannot start model={spec.name}. engine=torch may run it. {error}") from error
