@@ -81,4 +81,4 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     named = [argument for argument in sys.argv[3:] if "=" not in argument]
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], int(sys.argv[2]), named or TODAY, [a for a in sys.argv[3:] if "=" in a], Path(scratch))
+        main(sys.argv[1], int(sys.argv[2]), named or [*TODAY], [a for a in sys.argv[3:] if "=" in a], Path(scratch))

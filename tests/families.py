@@ -94,7 +94,15 @@ WRAPPERS = {
     "gemma4": _GEMMA_TOWER | {"position_embedding_size": 16},
 }
 
-TODAY = ["qwen3_5", "llama", "gemma4", "glm4_moe", "gpt_oss", "qwen3_moe"]
+# With the name of each one's chat template, in tests/templates.py.
+TODAY = {
+    "qwen3_5": "qwen3_5_think",
+    "llama": "llama3_1",
+    "gemma4": "gemma4",
+    "glm4_moe": "glm4moe",
+    "gpt_oss": "gptoss",
+    "qwen3_moe": "qwen3",
+}
 
 
 def save_family(folder, family, tokenizer=None, **changes):

@@ -23,10 +23,10 @@ from nanoagentrl.policy.models import read_model
 PROMPT = list(range(10, 310))  # longer than two of vLLM's cache blocks
 
 
-def started(name, folder, training=True):
+def started(name, folder, training=True, precision="float32"):
     config = RlConfig(engine=name, rollout=RolloutConfig(max_prompt_tokens=512, max_response_tokens=512))
     config.vllm = VllmConfig(memory_share=0.2, eager=True)
-    return start_engine(config, read_model(folder, SCHEMAS, "float32"), training)
+    return start_engine(config, read_model(folder, SCHEMAS, precision), training)
 
 
 @pytest.fixture(

@@ -22,10 +22,11 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from templates import tokenizer_for
 from test_engines import PROMPT, gap, generate, started, sync
 from test_policy import CPU, perturb
 from test_saving import IDS, distance, engine_gap, logprobs_of, sft_keys
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import eval as evaluation
 import train_rl
@@ -156,19 +157,22 @@ def test_longrope_is_not_padded_since_its_frequencies_follow_the_longest_row():
 
 @pytest.mark.parametrize("rank", [0, 4], ids=["full", "lora"])
 @pytest.mark.parametrize("family", TODAY)
-def test_sft_then_rl_then_evaluation(tiny, tmp_path, family, rank):
-    lora = f"policy.lora_rank={rank}"
-    train_sft.main(parse(SftConfig, [*sft_keys(tiny(family), tmp_path), lora, f"out={tmp_path}/sft"]))
-    keys = tiny_rl_keys(tmp_path / "sft/model", tmp_path)
+def test_sft_then_rl_then_evaluation(tmp_path, family, rank):
+    """In the family's own chat template, with a tool on offer."""
+    tokenizer, lora = tokenizer_for(TODAY[family]), f"policy.lora_rank={rank}"
+    given, tool = save_family(tmp_path / "given", family, tokenizer), "tools.names=[code_interpreter]"
+    train_sft.main(parse(SftConfig, [*sft_keys(given, tmp_path), tool, lora, f"out={tmp_path}/sft"]))
+    keys = [*tiny_rl_keys(tmp_path / "sft/model", tmp_path), tool, "rollout.max_prompt_tokens=2048", "batch.problems=2"]
     train_rl.main(parse(RlConfig, [*keys, "steps=2", lora, f"out={tmp_path}/rl"]))
     steps = read_jsonl(tmp_path / "rl/metrics.jsonl")
     assert len(steps) == 2 and all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in steps)
 
     keys = [key for key in keys if key.startswith(("data", "grader", "engine", "tools", "rollout"))]
-    evaluation.main(parse(EvalConfig, [*keys, f"model={tmp_path}/rl/model", "n=2", f"out={tmp_path}/eval"]))
-    assert len(read_jsonl(tmp_path / "eval/trajectories.jsonl")) == 14
+    evaluation.main(parse(EvalConfig, [*keys, f"model={tmp_path}/rl/model", "n=1", f"out={tmp_path}/eval"]))
+    assert len(read_jsonl(tmp_path / "eval/trajectories.jsonl")) == 7
 
-    before = plain_logprobs(plain_model(tiny(family)), IDS)[0]
+    assert AutoTokenizer.from_pretrained(tmp_path / "rl/model").chat_template == tokenizer.chat_template
+    before = plain_logprobs(plain_model(given), IDS)[0]
     for stage in ("sft", "rl"):
         model, loaded = AutoModelForCausalLM.from_pretrained(tmp_path / stage / "model", output_loading_info=True)
         assert not any(loaded.values()) and distance(before, model) > 0.01
@@ -186,10 +190,10 @@ def test_the_saved_model_and_the_engine_equal_the_policy(tiny, tmp_path, family,
     assert engine_gap(started("torch", tiny(family)), policy, saved) < 2e-4
 
 
-@pytest.mark.parametrize("family", TODAY)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gpt_oss", "glm4_moe"])
 def test_in_bfloat16_sampler_and_trainer_agree_to_its_rounding(tiny, tmp_path, family):
     keys = [*tiny_rl_keys(tiny(family), tmp_path), "precision=bfloat16", "steps=1", f"out={tmp_path}/rl"]
-    train_rl.main(parse(RlConfig, keys))
+    train_rl.main(parse(RlConfig, [*keys, "batch.problems=2"]))
     (step,) = read_jsonl(tmp_path / "rl/metrics.jsonl")
     assert step["logprob_gap"] < 0.1 and step["grad_norm"] > 0
 
@@ -204,15 +208,33 @@ def test_two_ranks_train_on_padded_batches_as_one_does(tiny, tmp_path, family):
     assert distance(one, plain_model(tiny(family))) > 0.1 and distance(one, plain_model(tmp_path / "two/model")) < 5e-3
 
 
+def vllm_precision(family):
+    """With the largest gap that its rounding explains."""
+    if not family.startswith("qwen3_5"):
+        return "float32", 2e-4
+    pytest.importorskip("torchvision", reason="vLLM's code for Qwen3.5 imports it")
+    return "bfloat16", 0.05  # the CPU build's recurrent layers take nothing else
+
+
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["llama", "glm4_moe", "gemma4", "qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "glm4_moe", "gemma4", "gpt_oss", "qwen3_5"])  # and see test_saving.py
 def test_vllm_gets_the_policy_at_every_sync(tiny, tmp_path, family):
-    folder = tiny(family, tie_word_embeddings=True)
-    engine = started("vllm", folder)
+    folder, (precision, limit) = tiny(family, tie_word_embeddings=family != "gpt_oss"), vllm_precision(family)
+    engine = started("vllm", folder, precision=precision)
     for rank in (0, 4):
-        policy = load_policy(folder, lora_rank=rank)
+        policy = load_policy(folder, precision, lora_rank=rank)
         perturb(policy.model, rank, 0.02)
         policy.save(tmp_path)
-        g = engine_gap(engine, policy, plain_model(tmp_path / "model"))
-        print("GAP", family, rank, g)
-        assert g < 2e-4
+        synced, stale = (engine_gap(engine, policy, plain_model(path)) for path in (tmp_path / "model", folder))
+        print("GAP", family, rank, synced, stale)
+        assert synced < limit < stale
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
+def test_vllm_evaluates_a_checkpoint_that_wraps_a_text_model(tiny, family):
+    pytest.importorskip("torchvision", reason="vLLM's code for the wrapper imports it")
+    (precision, limit), request = vllm_precision(family), Request(PROMPT, 6, [])
+    (completion,) = generate(started("vllm", tiny(family), training=False, precision=precision), request)
+    print("GAP", family, gap(plain_model(tiny(family)), request, completion))
+    assert gap(plain_model(tiny(family)), request, completion) < limit

@@ -43,15 +43,19 @@ def send_weights(llm: Any, spec: ModelSpec, weights: _Weights) -> None:
         weights = (weight for weight in weights if weight[0] != "lm_head.weight")  # as in Gemma 2, which is always tied
     if distributed.device().type == "cpu":
         _forget_expert_kernels(model)
+    weights, copied = _as_in_files(spec, weights), set()
+    if spec.config.model_type == "gpt_oss":
+        sinks = {name: parameter for name, parameter in model.named_parameters() if name.endswith(".sinks")}
+        weights, copied = _for_gpt_oss(weights, sinks), {name.removesuffix(".sinks") for name in sinks}
     refusal = f"vLLM cannot take new weights for this {spec.config.model_type} model. Set engine=torch."
     with _layers_left_out() as left_out:
         try:
-            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _as_in_files(spec, weights)})
+            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         except (KeyError, ValueError) as error:
             raise UserError(f"{refusal} {error}") from error
     for name, layer in model.named_modules():
         # vLLM also reports layers that hold only constants, such as rotary tables.
-        if type(layer).__name__ in left_out and list(layer.parameters(recurse=False)):
+        if type(layer).__name__ in left_out and list(layer.parameters(recurse=False)) and name not in copied:
             raise UserError(f"{refusal} It left out {name}.")
 
 
@@ -60,6 +64,18 @@ def _as_in_files(spec: ModelSpec, weights: _Weights) -> Iterator[tuple[str, Tens
     model = empty_model(spec.config, spec.dtype)
     for _, layer in groupby(weights, lambda weight: re.findall(r"\.\d+\.", weight[0])[:1]):
         yield from revert_weight_conversion(model, dict(layer)).items()
+
+
+def _for_gpt_oss(weights: _Weights, sinks: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """While it reloads, vLLM loses this family's attention sinks, and its experts unless they come one by one."""
+    for name, tensor in weights:
+        layer, _, kind = name.rpartition(".")
+        if kind == "sinks":
+            sinks[name.replace(".self_attn.", ".attn.")].data.copy_(tensor)
+        elif layer.endswith(".experts"):
+            yield from ((f"{layer}.{number}.{kind}", expert) for number, expert in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 def _forget_expert_kernels(model: Any) -> None:
