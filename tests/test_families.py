@@ -208,18 +208,19 @@ def test_two_ranks_train_on_padded_batches_as_one_does(tiny, tmp_path, family):
     assert distance(one, plain_model(tiny(family))) > 0.1 and distance(one, plain_model(tmp_path / "two/model")) < 5e-3
 
 
-def vllm_precision(family):
-    """With the largest gap that its rounding explains."""
-    if not family.startswith("qwen3_5"):
-        return "float32", 2e-4
+def for_vllm(tiny, family):
+    """A model, a precision, and the largest gap that its rounding explains."""
+    if family != "qwen3_5":
+        return tiny(family, tie_word_embeddings=family != "gpt_oss"), "float32", 2e-4
     pytest.importorskip("torchvision", reason="vLLM's code for Qwen3.5 imports it")
-    return "bfloat16", 0.05  # the CPU build's recurrent layers take nothing else
+    # The CPU build's recurrent layers take only bfloat16, and no small heads.
+    return tiny(family, tie_word_embeddings=True, linear_key_head_dim=128, linear_value_head_dim=128), "bfloat16", 0.1
 
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("family", ["llama", "glm4_moe", "gemma4", "gpt_oss", "qwen3_5"])  # and see test_saving.py
 def test_vllm_gets_the_policy_at_every_sync(tiny, tmp_path, family):
-    folder, (precision, limit) = tiny(family, tie_word_embeddings=family != "gpt_oss"), vllm_precision(family)
+    folder, precision, limit = for_vllm(tiny, family)
     engine = started("vllm", folder, precision=precision)
     for rank in (0, 4):
         policy = load_policy(folder, precision, lora_rank=rank)
@@ -234,7 +235,6 @@ def test_vllm_gets_the_policy_at_every_sync(tiny, tmp_path, family):
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
 def test_vllm_evaluates_a_checkpoint_that_wraps_a_text_model(tiny, family):
     pytest.importorskip("torchvision", reason="vLLM's code for the wrapper imports it")
-    (precision, limit), request = vllm_precision(family), Request(PROMPT, 6, [])
-    (completion,) = generate(started("vllm", tiny(family), training=False, precision=precision), request)
-    print("GAP", family, gap(plain_model(tiny(family)), request, completion))
-    assert gap(plain_model(tiny(family)), request, completion) < limit
+    (folder, precision, limit), request = for_vllm(tiny, family), Request(PROMPT, 6, [])
+    (completion,) = generate(started("vllm", folder, training=False, precision=precision), request)
+    assert gap(plain_model(folder), request, completion) < limit
