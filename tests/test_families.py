@@ -227,7 +227,6 @@ def test_vllm_gets_the_policy_at_every_sync(tiny, tmp_path, family):
         perturb(policy.model, rank, 0.02)
         policy.save(tmp_path)
         synced, stale = (engine_gap(engine, policy, plain_model(path)) for path in (tmp_path / "model", folder))
-        print("GAP", family, rank, synced, stale)
         assert synced < limit < stale
 
 
