@@ -48,7 +48,7 @@ for arguments in json.loads(sys.argv[1]):
 def main(commit: str, steps: int, families: list[str], keys: list[str], folder: Path) -> None:
     check_out(commit, folder)
     write_rows(folder / "sums.jsonl", [{"question": f"What is {a} + {7 * a}?", "answer": 8 * a} for a in range(64)])
-    keys = [*_KEYS, *keys, f"data={folder}/sums.jsonl", f"steps={steps + 2}"]  # the last step saves, and is not timed
+    keys = [*_KEYS, *keys, f"data={folder}/sums.jsonl", f"steps={steps + 1}"]
     for family in families:
         save_family(folder / family, family, tiny_tokenizer(real_template("qwen2_5")))
     processes = {}
