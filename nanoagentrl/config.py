@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 import pkgutil
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -148,8 +149,9 @@ class EndpointConfig:
     def __post_init__(self) -> None:
         if self.url:
             check_url(self.url, "endpoint.url")
-        for name in self.options:
-            if name.lower().replace("-", "_") in ("key", "api_key", "authorization", "headers", "extra_headers"):
+        for name, value in self.options.items():
+            # At any depth, as in extra_body.api_key.
+            if re.search(r"'(key|[\w-]*api[_-]?key|authorization|\w*headers)':", repr({name: value}), re.IGNORECASE):
                 raise UserError(f"endpoint.options.{name} would be saved with the run. Put the key in ${ENDPOINT_KEY}.")
             if name in ("model", "messages", "tools", "n", "stream", "max_tokens", "max_completion_tokens"):
                 raise UserError(

@@ -187,6 +187,10 @@ def test_budgets_end_a_rollout_where_they_end_a_local_one(server, evaluate, mode
             assert (served["stop_reason"], served["turns"], served["correct"]) == ("prompt_too_long", [], False)
             continue
         [local] = evaluate(*keys, f"out=local{number}", "endpoint.url=null", f"model={folder}")
+        if served["messages"][-1] == {"role": "assistant", "content": ""}:  # it overran what a result had left
+            assert local["stop_reason"] == "max_tokens" and len(local["turns"]) > 1
+            local["messages"][-1] = served["messages"][-1]
+            local |= {key: served[key] for key in ("answer", "correct", "score")}
         assert served == local, (prompt, response, context)
     assert reasons == {"finished", "max_tokens", "no_room_for_result", "max_turns", "prompt_too_long"}
 
@@ -229,6 +233,14 @@ def test_a_turn_that_was_cut_off_runs_no_call_and_its_thought_is_no_answer(serve
     server.answer = in_turn(says(None, program("print(4"), finish=finish, tokens=50, reasoning_content="\\boxed{42}"))
     [row] = evaluate("limit=1", "rollout.max_response_tokens=50")
     assert (row["stop_reason"], row["tool_calls"], row["correct"]) == ("max_tokens", 0, False)
+
+
+def test_a_turn_that_overran_what_a_result_had_left_gets_no_second_chance(server, evaluate):
+    parts = [{"type": "text", "text": "So"}, {"type": "text", "text": "."}]
+    server.answer = in_turn(says(parts, program("1")), says("\\boxed{42}", prompt=60, tokens=70))
+    [row] = evaluate("limit=1", "rollout.max_response_tokens=100")
+    assert (row["stop_reason"], row["turns"], row["correct"]) == ("max_tokens", [5, 60], False)
+    assert len(server.requests) == 2 and row["messages"][1]["content"] == "So."
 
 
 def test_calls_get_ids_and_results_cannot_end_their_turn(server, evaluate):
@@ -277,6 +289,8 @@ OUTAGES = [
     {"error": {"message": "upstream failed"}},
     says("\\boxed{4", finish="abort"),
     says("\\boxed{4}") | {"usage": None},
+    says("\\boxed{4}", prompt=0, tokens=0),
+    says("\\boxed{4}", finish="tool_calls"),
 ]
 
 
@@ -369,6 +383,7 @@ def test_the_key_is_sent_and_is_in_no_file_and_out_of_the_programs_reach(server,
         (EvalConfig, f"endpoint.url=http://127.0.0.1/{KEY}/v1", "would be saved"),
         (EvalConfig, f"endpoint.options.token={KEY}", "would be saved"),
         (EvalConfig, "endpoint.options.api_key=another", "would be saved"),
+        (EvalConfig, "endpoint.options.extra_body.x-api-key=another", "would be saved"),
         (EvalConfig, "endpoint.options.stream=true", "needs for itself"),
         (EvalConfig, "endpoint.url=127.0.0.1:8000", "not an HTTP address"),
         (EvalConfig, "model=http://127.0.0.1:8000/v1", "endpoint.url=ADDRESS"),

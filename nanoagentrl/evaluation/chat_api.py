@@ -59,6 +59,8 @@ def read_turn(reply: dict[str, Any], has_tools: bool) -> Turn:
             message.setdefault("tool_calls", []).append(stored)
         # Servers parse the arguments of earlier turns, and would refuse a history that has broken ones.
         entry["function"] = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    if not calls and choice.get("finish_reason") in ("tool_calls", "function_call"):
+        raise ValueError("its finish_reason says that the model made a call, but it has no tool_calls")
     said = text.rpartition("</think>")[2].partition("<think>")[0]
     if has_tools and not calls and _CALL_OPENING.search(said):  # a server's parser leaves a broken call in the text
         calls.append(Call(error="it is not written in the form that was shown"))
@@ -98,6 +100,8 @@ def _call_for_server(entry: dict[str, Any], turn: int, place: int) -> dict[str, 
 def _text(message: Message, *names: str) -> str:
     """Servers differ in what they call a field."""
     text = next((message[name] for name in names if message.get(name)), "")
+    if isinstance(text, list) and all(isinstance(part, dict) and "text" in part for part in text):
+        text = "".join(part["text"] for part in text)
     if not isinstance(text, str):
         raise ValueError(f"the message's {names[0]} is not text")
     return text
@@ -118,6 +122,6 @@ def _token_counts(reply: dict[str, Any]) -> tuple[int, int]:
     """Of the prompt and of the turn. Some servers count a thought in the total only."""
     usage = reply.get("usage") or {}
     prompt, turn = usage.get("prompt_tokens"), usage.get("completion_tokens")
-    if not (isinstance(prompt, int) and isinstance(turn, int) and min(prompt, turn) >= 0):
+    if not (isinstance(prompt, int) and isinstance(turn, int) and prompt > 0 and turn >= 0):
         raise ValueError("it has no usage.prompt_tokens and usage.completion_tokens, by which the budgets are kept")
     return prompt, max(turn, int(usage.get("total_tokens") or 0) - prompt)

@@ -135,7 +135,7 @@ async def _next_turn(
 ) -> Turn | None:
     """A turn within the budgets. None if the prompt, or the last results, leave no room for one.
 
-    How long those are shows only in the reply. So we ask as if they took no room, and again if that was too generous.
+    How long those are shows only in the reply. So we ask as if they took no room, and cut the turn if they did.
     """
     config = agent.config
     ask = partial(agent.server.turn, history, tools, seed=seed)
@@ -160,8 +160,12 @@ async def _next_turn(
         return None
     if room <= 0:
         return None
-    if turn is None or turn.tokens > room:
+    if turn is None:
         turn = await ask(room)
+    if turn.tokens > room:
+        # Asking again would give long turns a second chance. The text goes, since only the server could cut it.
+        nothing: Message = {"role": "assistant", "content": ""}
+        return Turn(nothing, [], nothing, "length", turn.prompt_tokens, room)
     if turn.finish_reason == "length" and turn.tokens < room - _COUNTING_SLACK:
         raise Unanswered(
             f"The server cut a turn off after {turn.tokens} tokens, though the budget had {room} left. Raise its "
@@ -172,7 +176,7 @@ async def _next_turn(
 
 def _was_cut_short(turn: Turn, room: int) -> bool:
     """A server may read half a call as a whole one, and then give `tool_calls` as the reason."""
-    if turn.finish_reason == "length" or turn.tokens > room:
+    if turn.finish_reason == "length":
         return True
     return turn.tokens == room and turn.finish_reason != "stop"
 

@@ -91,6 +91,8 @@ class Server:
                 return self.try_out(has_tools)
             is_about_tools = has_tools and "tool" in str(refusal).replace(self._url, "").lower()
             remedy = _PARSER_REMEDY if is_about_tools else "endpoint.options.FIELD=null leaves out a field it refuses."
+            if "max_tokens" in str(refusal):
+                remedy = "That field is rollout.max_response_tokens. Lower it."
             raise UserError(f"{refusal} {remedy}") from refusal
 
     async def _trial(self, has_tools: bool) -> None:

@@ -31,6 +31,7 @@ _MAMBAS = {"falcon_mamba", "mamba", "mamba2"}
 
 _MOST_GROWTH = 1.5  # a trajectory starts a new pack rather than add more than this many times its length
 _SHORTEST_STEM = 16  # a shorter one does not repay its own forward pass
+_LONGEST_CHEAP_ROW = 512
 _STEM_SHARE = 8  # each row copies the stem's keys and values, which are about an eighth of a token's activations
 
 
@@ -91,7 +92,9 @@ def padded_hidden_states(body: Any, ids: Tensor, positions: Tensor, stem: int, r
 
 def _stem(longest: int, common: int) -> int:
     stem = min(common, longest - 2)  # rows of one token would take the kernels for decoding, which have no gradient
-    return stem if stem >= _SHORTEST_STEM else 0
+    # Rows that go on from a cache need a mask of each token against each other, which only a long stem repays.
+    is_mask_small = longest - stem <= max(stem, _LONGEST_CHEAP_ROW)
+    return stem if stem >= _SHORTEST_STEM and is_mask_small else 0
 
 
 def _cost(rows: int, longest: int, common: int) -> int:

@@ -118,7 +118,8 @@ class Client:
         return busy
 
     def _describe(self, reason: str) -> str:
-        reason = reason.replace(self.token, "***") if self.token else reason  # servers quote a key they refuse
+        if self.token:  # servers quote a key that they refuse, and JSON may escape its slashes
+            reason = reason.replace(self.token, "***").replace(self.token.replace("/", "\\/"), "***")
         return f"{self.url} gave no result ({reason[:300]}). Check {self.key} and its server."
 
 
