@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from nanoagentrl.protocol.formats import Unreadable, checked_call
+from nanoagentrl.protocol.formats import Unreadable, checked_call, read_json
 from nanoagentrl.trajectory import Call, Message
 
 _BROKEN_OFF = ("abort", "error", "insufficient_system_resource")  # as finish reasons of vLLM, OpenRouter and DeepSeek
@@ -110,10 +110,7 @@ def _text(message: Message, *names: str) -> str:
 def _read_call(function: dict[str, Any]) -> Call:
     name, arguments = str(function.get("name") or ""), function.get("arguments") or {}
     try:
-        # Not strict, since models often leave raw newlines in a program.
-        return checked_call(name, json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments)
-    except (ValueError, RecursionError) as error:
-        return Call(name, error=f"it is not valid JSON: {error}")
+        return checked_call(name, read_json(arguments) if isinstance(arguments, str) else arguments)
     except Unreadable as error:
         return Call(name, error=str(error))
 

@@ -31,7 +31,7 @@ _MAMBAS = {"falcon_mamba", "mamba", "mamba2"}
 
 _MOST_GROWTH = 1.5  # a trajectory starts a new pack rather than add more than this many times its length
 _SHORTEST_STEM = 16  # a shorter one does not repay its own forward pass
-_LONGEST_CHEAP_ROW = 512
+_LONGEST_CHEAP_ROW = 512  # up to this many tokens after the stem, a row's attention mask costs little
 _STEM_SHARE = 8  # each row copies the stem's keys and values, which are about an eighth of a token's activations
 
 

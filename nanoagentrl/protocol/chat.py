@@ -83,9 +83,8 @@ class ChatProtocol:
         Some templates write the tool's name in a result. They get it from the message's `name`; see `with_names`.
         """
         ids = self._remembered(("observation", messages), lambda: self._between_turns(messages), limit)
-        return (
-            ids[1:] if ids[:1] == [last_id] else ids
-        )  # they begin with an end token, which the model may have written
+        # These begin with the token that ends a turn, which the model may have written itself.
+        return ids[1:] if ids[:1] == [last_id] else ids
 
     def encode(self, messages: list[Message], tools: Schemas | None = None, limit: int | None = None) -> Trajectory:
         """A finished conversation, with the ids and mask that it would have had as a rollout.

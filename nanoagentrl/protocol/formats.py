@@ -77,7 +77,7 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
 
 
-def _json(text: str) -> Any:
+def read_json(text: str) -> Any:
     try:
         return json.loads(text, strict=False)  # models often leave raw newlines in a program
     except (ValueError, RecursionError) as error:
@@ -99,11 +99,11 @@ def _until(opening: str, closing: str) -> str:
 
 
 def _json_call(text: str, key: str) -> list[Call]:
-    call = _json(text)
+    call = read_json(text)
     if not isinstance(call, dict):
         call = {}
     arguments = call.get(key, call.get("arguments", {}))
-    return [checked_call(call.get("name"), _json(arguments) if isinstance(arguments, str) else arguments)]
+    return [checked_call(call.get("name"), read_json(arguments) if isinstance(arguments, str) else arguments)]
 
 
 def _read_hermes(text: str, tools: Schemas) -> list[Call]:
@@ -120,13 +120,13 @@ def _read_harmony(text: str, tools: Schemas) -> list[Call]:
     """to=functions.f<|channel|>commentary json<|message|>{"x": 1}. The model often puts the channel first."""
     header, _, arguments = text.partition("<|message|>")
     name = re.split(r"[\s<]", header.partition(" to=")[2])[0]
-    return [checked_call(name.removeprefix("functions."), _json(arguments))]
+    return [checked_call(name.removeprefix("functions."), read_json(arguments))]
 
 
 def _read_mistral(text: str, tools: Schemas) -> list[Call]:
     """[TOOL_CALLS]f[ARGS]{"x": 1}"""
     name, _, arguments = text.removeprefix("[TOOL_CALLS]").partition("[ARGS]")
-    return [checked_call(name, _json(arguments))]
+    return [checked_call(name, read_json(arguments))]
 
 
 def _read_gemma(text: str, tools: Schemas) -> list[Call]:
@@ -139,7 +139,7 @@ def _read_gemma(text: str, tools: Schemas) -> list[Call]:
         else:
             with_quoted_keys = re.sub(r'([{,])\s*+([^{}\[\],:"]++):', r'\1"\2":', piece)
             pieces[place] = re.sub(r"(?<=[:,\[])None\b", "null", with_quoted_keys)
-    return [checked_call(name, _json("".join(pieces)))]
+    return [checked_call(name, read_json("".join(pieces)))]
 
 
 # Formats in which each argument is raw text between tags. A value may hold its closing tag, as it only ends where
@@ -189,7 +189,7 @@ def _typed(text: str, parameter: dict[str, Any]) -> Any:
     if parameter.get("type") == "string" and not is_null:
         return text
     with suppress(Unreadable):
-        return _json(text)
+        return read_json(text)
     with suppress(Unreadable, ValueError):  # some templates write True, None and 'quotes' as Python does
         [node] = _expressions(text)
         return _value(node)

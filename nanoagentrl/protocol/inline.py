@@ -72,7 +72,8 @@ class InlineProtocol(ChatProtocol):
         tags = [f"<{slash}{tag}>" for tag in [*calls, spelling.result.name, "answer", "think"] for slash in ("", "/")]
         super().__init__(tokenizer, [], eos_ids, tags)
         self.tools = tools
-        if self._template.has_own_thought_tags or self._template.prefill(after_results=False).rstrip() == "<think>":
+        self._opens_thought = self._template.prefill(after_results=False).rstrip() == "<think>"
+        if self._template.has_own_thought_tags or self._opens_thought:
             notice(
                 f"tools.protocol={name} knows only of thoughts that the model opens with <think> itself, so this "
                 "model's may be graded as answers. Use tools.protocol=chat, or turn thinking off in template.arguments."
@@ -112,7 +113,7 @@ class InlineProtocol(ChatProtocol):
             message = with_thought_closed(message)
         thought = message.get("reasoning_content")
         text = (f"<think>{thought}</think>\n" if thought else "") + message["content"]
-        if self._template.prefill(after_results=False).rstrip() == "<think>" and not _are_results(context):
+        if self._opens_thought and not _are_results(context):
             text = re.sub(r"\A\s*<think>\n?", "", text)  # the prompt has that tag
         for number, call in enumerate(call["function"] for call in message.get("tool_calls", [])):
             if number or call["name"] not in self.spelling.calls or len(call["arguments"]) != 1:

@@ -94,7 +94,7 @@ class Template:
         tools = tools if self._tools else []  # a few templates repeat them in a later system message
         results = [message for message in messages if message["role"] == "tool"]
         if results and self.format:  # a template may look for the call that a result answers
-            reply = calling([Call(result.get("name") or "unknown", {"text": MARK}) for result in results])
+            reply = calling([Call(result["name"], {"text": MARK}) for result in results])
             after = self.render([_QUESTION, reply, *messages], tools).split(MARK, len(results))[-1]
             return after[after.index(self.call_end) :]
         after = self.render([_QUESTION, _REPLY, *messages], tools).partition(MARK)[2]

@@ -54,7 +54,7 @@ def run_folder(job: str, config: JobConfig, inputs: Iterable[Any]) -> Iterator[P
 def keep_template_choice(config: JobConfig) -> None:
     """A run that version 1 began goes on with the template that it began with. Call this before the model is read."""
     job = {SftConfig: "sft", RlConfig: "rl", EvalConfig: "eval"}.get(type(config))
-    if job is None:  # ask.py has no folder
+    if job is None:  # only those three have a folder
         return
     as_begun = deepcopy(config)
     as_begun.template.choice = "auto"  # a folder is named after the keys that were set, and version 1 lacked this one

@@ -13,6 +13,7 @@ from nanoagentrl.errors import UserError
 from nanoagentrl.policy.models import ModelSpec
 from nanoagentrl.protocol import ChatProtocol
 from nanoagentrl.protocol.inline import spelling_of, split_transcript
+from nanoagentrl.protocol.template import TEMPLATE_FAULTS
 from nanoagentrl.support.console import notice, say
 from nanoagentrl.trajectory import Message, Trajectory
 
@@ -41,7 +42,7 @@ def fitting_problems(
         is_unwritten = not problem.messages[-1]["content"]  # its environment will write it
         try:
             (fitting if is_unwritten or own.prompt_fits(problem.messages, limit) else too_long).append(problem)
-        except (TemplateError, TypeError) as error:
+        except TEMPLATE_FAULTS as error:
             raise UserError(
                 f"{problem.source}, index {problem.index}, is refused by the model's chat template: {error}. "
                 "Change the row, or give another template in template.file."
