@@ -39,7 +39,7 @@ from nanoagentrl.support.options import parse
 _ON_GPU = torch.cuda.is_available()
 # A GPU compiles and loads kernels in its first step. A CPU's first step is like the others, and too long to waste.
 _WARM_UP_STEPS = 1 if _ON_GPU else 0
-_SIDES = ["ours", "trl", "generate"]
+_SIDES = ["ours", "trl"]
 _WORK = ("generated_tokens", "trained_tokens", "packed_tokens", "response_tokens", "tool_calls")
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -177,11 +177,6 @@ def measure_sides(workload: Workload, options: argparse.Namespace) -> None:
     }
     if chosen := [entries[side] for side in options.sides if side in entries]:
         measure(workload, chosen, options)
-    if "generate" in options.sides and workload.name == "long_answers":
-        out, shared = fresh_folder(workload, "generate" + options.tag), [*workload.arguments, *options.both]
-        run(sys.executable, "bench/generate_speed.py", *shared, f"out={out}")
-        record = {"speeds": json.loads((out / "speeds.json").read_text()), "conditions": conditions(shared)}
-        (out / "record.json").write_text(json.dumps(record, indent=2))
 
 
 def tune(workload: Workload, options: argparse.Namespace) -> None:
@@ -256,7 +251,7 @@ def stored(workload: Workload, side: str, tag: str) -> Row | None:
 def compare(workload: Workload, tag: str) -> Row | None:
     if not any((workload.folder / (side + tag)).exists() for side in _SIDES):
         return None
-    our_record, trl_record, generate = (stored(workload, side, tag) for side in _SIDES)
+    our_record, trl_record = (stored(workload, side, tag) for side in _SIDES)
     if not our_record or not trl_record:
         print(f"\n{workload.name} is left out until both sides have run.")
         return None
@@ -268,7 +263,7 @@ def compare(workload: Workload, tag: str) -> Row | None:
     def seconds_per_token(record: Row) -> float:
         return median(step["seconds"] / step["generated_tokens"] for step in record["steps"])
 
-    result = {
+    return {
         "speedup": trl["seconds"]["median"] / ours["seconds"]["median"],  # TRL's / ours: more is better
         "memory_ratio": ours["peak_gb"] / trl["peak_gb"],  # ours / TRL's: less is better
         # The sides draw different samples. This takes out the luck of shorter answers.
@@ -279,10 +274,6 @@ def compare(workload: Workload, tag: str) -> Row | None:
         "trl": trl,
         "conditions": our_record["conditions"],
     }
-    if generate and generate["conditions"] == our_record["conditions"]:
-        speeds = {name: measured["tokens_per_second"] for name, measured in generate["speeds"].items()}
-        result |= {"tokens_per_second": speeds, "engine_speedup": speeds["engine"] / speeds["generate"]}
-    return result
 
 
 def show(name: str, result: Row) -> None:
@@ -308,7 +299,7 @@ def read_options() -> argparse.Namespace:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value", help="for train_rl.py alone; give them before any list")
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--sides", nargs="*", choices=_SIDES, default=_SIDES, help="generate: the PyTorch engine against transformers")
+    add("--sides", nargs="*", choices=_SIDES, default=_SIDES, help="with none, the stored results are shown again")
     add("--steps", type=int, default=5 if _ON_GPU else 3, help="timed steps of each side (lab: 5 times as many)")
     add("--tune", action="store_true", help="times each side's candidate settings, in place of the comparison")
     add("--tag", type=lambda tag: f"_{tag}", help="stores the sides that run, and the results, under this name")
