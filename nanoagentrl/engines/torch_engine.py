@@ -26,7 +26,7 @@ from nanoagentrl.engines.cached_attention import lay_out
 from nanoagentrl.engines.engine import Completion, Engine, Request
 from nanoagentrl.engines.padded_batch import PaddedBatch
 from nanoagentrl.policy.attention import cache_shape
-from nanoagentrl.policy.cpu_kernels import SmallModel, is_small, load_for_decoding, use_cpu_layers
+from nanoagentrl.policy.cpu_kernels import SmallModel, is_large, is_small, load_for_decoding, use_cpu_layers
 from nanoagentrl.policy.models import ModelSpec, load_model
 from nanoagentrl.policy.packing import common_prefix
 from nanoagentrl.policy.padding import can_pad
@@ -58,6 +58,9 @@ class TorchEngine(Engine):
         self._model = load_model(spec.name, spec.dtype, spec.attention, as_stored=False).to(distributed.device())
         self._cache_shape = cache_shape(self._model) if self._batched else (0, 0, 0)  # layers, KV heads, head size
         self._is_small = self._batched and is_small(self._model)
+        # Float32 weights can be the policy's own tensors. For a large model that saves more than a faster copy gains.
+        # Families that are not batched may read a weight without calling its layer.
+        self._copies_for_decoding = self._batched and not (spec.dtype == torch.float32 and is_large(spec.config))
         use_cpu_layers(self._model)
         self.load_weights(self._model.state_dict().items())
         self.wake()
@@ -97,7 +100,7 @@ class TorchEngine(Engine):
         own = self._model.state_dict(keep_vars=True)
         for name, tensor in weights:
             layer, _, kind = name.rpartition(".")
-            can_pack = self._batched and kind == "weight"  # other families may read a weight without calling its layer
+            can_pack = self._copies_for_decoding and kind == "weight"
             if not (can_pack and load_for_decoding(self._model.get_submodule(layer), tensor)):
                 own[name].data = tensor.to(own[name])
         self._forget()
