@@ -39,6 +39,9 @@ from nanoagentrl.support.options import parse
 _ON_GPU = torch.cuda.is_available()
 # A GPU compiles and loads kernels in its first step. A CPU's first step is like the others, and too long to waste.
 _WARM_UP_STEPS = 1 if _ON_GPU else 0
+# By default we would keep a tiny model off the card, and on some CPUs take bfloat16. With that, TRL's continuous
+# batching rounds the trained weights too, where ours stay in float32.
+_EQUAL_TERMS = ["device=cuda"] if _ON_GPU else ["precision=float32"]
 _SIDES = ["ours", "trl"]
 _WORK = ("generated_tokens", "trained_tokens", "packed_tokens", "response_tokens", "tool_calls")
 _ENVIRONMENT = {
@@ -132,7 +135,7 @@ def fresh_folder(workload: Workload, name: str) -> Path:
 
 def measure(workload: Workload, entries: list[Entry], options: argparse.Namespace) -> list[Row]:
     """Stores and returns a record of each entry's steps."""
-    shared = [*workload.arguments, *options.both]
+    shared = [*_EQUAL_TERMS, *workload.arguments, *options.both]
     steps = _WARM_UP_STEPS + options.steps * workload.turns_for_one
     never = steps + 1  # nobody gets this far, and so nobody saves
     keys = [*shared, f"steps={never}", f"checkpoint.every={never}", "log.report_seconds=null"]
