@@ -208,6 +208,19 @@ def test_the_cpus_shortcuts_change_no_logprob_and_follow_a_sync(models, monkeypa
         sync(engine, model)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_large_float32_model_is_decoded_from_the_policys_own_weights(models, monkeypatch, tied):
+    monkeypatch.setattr(cpu_kernels, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(cpu_kernels, "_LARGE_WIDTH", 0)
+    folder = models("qwen3_moe", **FAMILIES["qwen3_moe"] | {"tie_word_embeddings": tied})
+    engine, model = started("torch", folder), plain_model(folder)
+    sync(engine, model)
+    for parameter in model.parameters():  # an engine that had made a copy would not see this
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    request = Request(PROMPT, 8, [])
+    assert gap(model, request, *generate(engine, request)) < 2e-4
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_requests_share_a_row_while_they_agree_and_sample_as_they_would_alone(models, monkeypatch, seed):
     engine, draw, rows = started("torch", models(), training=False), random.Random(seed), []
