@@ -59,7 +59,9 @@ def tally(rows: list[Row]) -> Row:
 
 
 def tally_lines(tallied: Row) -> list[str]:
-    lines = ["  outcomes: " + "  ".join(f"{name} {share:.1%}" for name, share in tallied["outcomes"].items() if share)]
+    shares = {name: share for name, share in tallied["outcomes"].items() if share}
+    parts = [f"all {name}" if share == 1 else f"{name} {share:.1%}" for name, share in shares.items()]
+    lines = ["  outcomes: " + "  ".join(parts)]
     for key, label in [("tool_errors", "tool error"), ("reasons", "reason")]:
         lines += [f"  {label}, {count}x: {text}" for text, count in list(tallied[key].items())[:_MOST_SHOWN]]
     return lines
