@@ -228,8 +228,13 @@ def test_the_gsm8k_recipe_keeps_its_cold_start_out_of_the_test(public_data, tmp_
     gsm8k.main(str(tora), str(public_data / "math/gsm8k_train.jsonl"), str(public_data / "math/gsm8k_test.jsonl"))
     prompts = "\n".join(row["messages"][0]["content"] for row in read_jsonl("runs/gsm8k/data/sft.jsonl"))
     test = read_jsonl("runs/gsm8k/data/test.jsonl")
-    assert len(test) == 1319 - 200 and not [row for row in test if row["question"] in prompts]
-    assert "Josh decides to try flipping a house" not in prompts  # which ToRA got wrong
+    assert len(test) == 1319 - 100 and not [row for row in test if row["question"] in prompts]
+    wrong = [row["question"] for row in read_jsonl(tora) if row["pred"] != [row["gt"].replace(",", "")]]
+    assert wrong and not [question for question in wrong if question in prompts]
+    replies = [row["messages"][1]["content"] for row in read_jsonl("runs/gsm8k/data/sft.jsonl")]
+    assert all("```output" in reply and '"""' not in reply for reply in replies)
+    with pytest.raises(SystemExit, match=r"no file trian\.jsonl"):
+        gsm8k.main(str(tora), "trian.jsonl", str(tora))
     recipe = parse(sweep.SweepConfig, ["configs/real/gsm8k.yaml"])
     models = [seeds[0][0].config.model for seeds in sweep.plan(recipe).values()]
     assert models == ["ibm-granite/granite-4.0-350m", "runs/gsm8k/sft/model"]

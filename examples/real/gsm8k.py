@@ -6,23 +6,28 @@ questions that the cold start sees are left out of the test.
 """
 
 import random
+import re
 import sys
 from pathlib import Path
 
 from nanoagentrl.data import ProblemsConfig, render_prompt
 from nanoagentrl.support.files import Row, read_rows, write_rows
 
-_SOLUTIONS = 200
+_SOLUTIONS = 100  # few, so that two cores suffice
 _FOLDER = Path("runs/gsm8k/data")
 
 
 def conversation(solution: Row) -> Row:
     """SFT turns the text's python and output blocks into the model's own calls and results."""
     prompt = render_prompt(solution["question"], "math", ProblemsConfig())
-    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": solution["code"][0]}]}
+    # A program's docstring only repeats the question, and would take a quarter of every rollout.
+    reply = re.sub(r'(?s)\n *""".*?"""', "", solution["code"][0])
+    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]}
 
 
 def main(tora: str, train: str, test: str) -> None:
+    if missing := [name for name in (tora, train, test) if not Path(name).is_file()]:
+        sys.exit(f"Error: there is no file {missing[0]}. Check the path.")
     solutions = read_rows(Path(tora))
     solutions = random.Random(0).sample(solutions, min(_SOLUTIONS, len(solutions)))
     right = [solution for solution in solutions if solution["pred"] == [solution["gt"].replace(",", "")]]

@@ -5,5 +5,9 @@ out: runs/gsm8k/sft
 epochs: 1
 batch:
   size: 8
+validation:
+  share: 0
+checkpoint:
+  every: 100
 optimizer:
   lr: 1.0e-5
