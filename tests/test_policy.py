@@ -31,6 +31,7 @@ from nanoagentrl.policy import attention, logprobs, packing
 from nanoagentrl.policy.audit import Audit
 from nanoagentrl.policy.optimizer import Optimizer
 from nanoagentrl.policy.packing import make_packs
+from nanoagentrl.policy.rounding import spread_out
 from nanoagentrl.trajectory import Trajectory
 from nanoagentrl.update import update
 from train_sft import cross_entropy
@@ -259,6 +260,32 @@ def test_a_tiny_update_moves_a_bfloat16_checkpoint(models, tmp_path):
     cross_entropy(policy, random_groups(0), train=True)
     Optimizer(policy.parameters, OptimizerConfig()).step(1e-6)
     assert (weight - before).abs().median().item() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_every_finite_bfloat16_number_is_spread_out_and_rounds_back_to_itself():
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    weight = numbers[numbers.isfinite()].repeat(64, 1)
+    spread = spread_out(weight)
+    assert torch.equal(spread.bfloat16().view(torch.int16), weight.view(torch.int16))
+    assert (spread != weight.float()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_change_far_below_bfloat16s_spacing_reaches_the_engine_and_the_saved_model(models, tmp_path, lora_rank):
+    plain_model(models()).bfloat16().save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(models()).save_pretrained(tmp_path)
+    policy = load_policy(str(tmp_path), "bfloat16", lora_rank=lora_rank)
+    stored = {name: tensor.bfloat16() for name, tensor in plain_model(str(tmp_path)).state_dict().items()}
+    assert all(torch.equal(tensor, stored[name]) for name, tensor in policy.weights())
+
+    change = 3e-6  # to each weight of each linear layer
+    for name, parameter in policy.parameters.items():
+        if ".lora_A." in name:
+            parameter.data.fill_(1 / policy.config.lora_alpha)
+        else:
+            parameter.data.add_(change)
+    moved = [(tensor.float() - stored[name]).flatten() for name, tensor in policy.weights() if "proj.weight" in name]
+    assert torch.cat(moved).mean().item() == pytest.approx(change, rel=0.15)
 
 
 def test_the_optimiser_is_adamw_and_skips_a_gradient_that_is_not_finite():

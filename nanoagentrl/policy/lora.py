@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from nanoagentrl.config import PolicyConfig
 from nanoagentrl.errors import UserError
+from nanoagentrl.policy.rounding import spread_out
 from nanoagentrl.protocol import ChatProtocol
 
 # As a share of the usual distance between rows of the head. The end token of SmolLM2-135M lies 0.016 from its nearest
@@ -55,7 +56,7 @@ def merged(model: Any, name: str, tensor: Tensor) -> tuple[str, Tensor]:
         path = path.removesuffix(".base_layer")
         wrapper = model.get_submodule(path)
         if attribute == getattr(wrapper, "parameter_name", "weight"):
-            tensor = tensor + _update(wrapper).view(tensor.shape)
+            tensor = spread_out(tensor) + _update(wrapper).view(tensor.shape)
     return name.replace(".base_layer", ""), tensor
 
 

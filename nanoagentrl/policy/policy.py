@@ -25,6 +25,7 @@ from nanoagentrl.policy.logprobs import Scorer
 from nanoagentrl.policy.models import ModelSpec, load_model
 from nanoagentrl.policy.packing import Pack, make_packs
 from nanoagentrl.policy.padding import can_continue, can_pad, make_padded_packs
+from nanoagentrl.policy.rounding import spread_out
 from nanoagentrl.policy.trial import choose_attention
 from nanoagentrl.support import distributed
 from nanoagentrl.support.console import notice
@@ -276,10 +277,12 @@ class Policy:
         precision = MixedPrecisionPolicy(self.spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in [*self._blocks(), self.scorer]:
             for parameter in block.parameters():
-                if not isinstance(parameter, DTensor):
-                    # bfloat16 would round an update of 1e-6 away, so what is trained is kept in float32.
-                    dtype = torch.float32 if parameter.requires_grad else self.spec.dtype
-                    parameter.data = parameter.data.to(self.device, dtype)
+                if isinstance(parameter, DTensor):
+                    continue
+                if parameter.requires_grad and self.spec.dtype == torch.bfloat16:  # which would round updates away
+                    parameter.data = spread_out(parameter.data.to(self.device))
+                else:
+                    parameter.data = parameter.data.to(self.device, self.spec.dtype)
             if mesh:
                 fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
         if not mesh:
