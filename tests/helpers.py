@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -99,6 +101,13 @@ def load_policy(folder, precision="float32", temperature=1.0, **settings):
 
 def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def in_bfloat16(folder, copy):
+    """A copy of the model, stored as published ones are. Only such weights are spread out for training."""
+    path = shutil.copytree(folder, copy) / "model.safetensors"
+    save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, path, {"format": "pt"})
+    return str(copy)
 
 
 def plain_logprobs(model, ids, temperature=1.0):

@@ -9,6 +9,7 @@ import torch
 from families import RECURRENT, TEXT_MODELS, TODAY, WRAPPERS, save_family
 from helpers import (
     gradients,
+    in_bfloat16,
     load_policy,
     plain_logprobs,
     plain_model,
@@ -192,7 +193,8 @@ def test_the_saved_model_and_the_engine_equal_the_policy(tiny, tmp_path, family,
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gpt_oss", "glm4_moe"])
 @pytest.mark.long
 def test_in_bfloat16_sampler_and_trainer_agree_to_its_rounding(tiny, tmp_path, family):
-    keys = [*tiny_rl_keys(tiny(family), tmp_path), "precision=bfloat16", "steps=1", f"out={tmp_path}/rl"]
+    model = in_bfloat16(tiny(family), tmp_path / "start")
+    keys = [*tiny_rl_keys(model, tmp_path), "precision=bfloat16", "steps=1", f"out={tmp_path}/rl"]
     train_rl.main(parse(RlConfig, [*keys, "batch.problems=2"]))
     (step,) = read_jsonl(tmp_path / "rl/metrics.jsonl")
     assert step["logprob_gap"] < 0.1 and step["grad_norm"] > 0

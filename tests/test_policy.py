@@ -262,17 +262,18 @@ def test_a_tiny_update_moves_a_bfloat16_checkpoint(models, tmp_path):
     assert (weight - before).abs().median().item() == pytest.approx(1e-6, rel=0.05)
 
 
-def test_every_finite_bfloat16_number_is_spread_out_and_rounds_back_to_itself():
+def test_every_bfloat16_number_is_spread_out_and_rounds_back_to_itself():
     numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
-    weight = numbers[numbers.isfinite()].repeat(64, 1)
+    weight = numbers[~numbers.isnan()].repeat(64, 1)
     spread = spread_out(weight)
     assert torch.equal(spread.bfloat16().view(torch.int16), weight.view(torch.int16))
     assert (spread != weight.float()).float().mean() > 0.99
+    assert torch.equal(spread_out(spread), spread)
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_a_change_far_below_bfloat16s_spacing_reaches_the_engine_and_the_saved_model(models, tmp_path, lora_rank):
-    plain_model(models()).bfloat16().save_pretrained(tmp_path)
+@pytest.mark.parametrize(("stored_as", "lora_rank"), [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 4)])
+def test_a_change_far_below_bfloat16s_spacing_reaches_the_engine(models, tmp_path, stored_as, lora_rank):
+    plain_model(models()).bfloat16().to(stored_as).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(models()).save_pretrained(tmp_path)
     policy = load_policy(str(tmp_path), "bfloat16", lora_rank=lora_rank)
     stored = {name: tensor.bfloat16() for name, tensor in plain_model(str(tmp_path)).state_dict().items()}
@@ -286,6 +287,17 @@ def test_a_change_far_below_bfloat16s_spacing_reaches_the_engine_and_the_saved_m
             parameter.data.add_(change)
     moved = [(tensor.float() - stored[name]).flatten() for name, tensor in policy.weights() if "proj.weight" in name]
     assert torch.cat(moved).mean().item() == pytest.approx(change, rel=0.15)
+
+
+def test_the_engine_gets_experts_as_peft_rounds_them_in_a_pass(models):
+    policy = load_policy(models("qwen3_moe"), "bfloat16", lora_rank=4)
+    for name, parameter in policy.parameters.items():
+        parameter.data.fill_(1 / policy.config.lora_alpha if ".lora_A." in name else 3e-6)
+    experts, seen = policy.model.model.layers[0].mlp.experts.get_base_layer(), []
+    experts.register_forward_pre_hook(lambda module, _: seen.append(module.down_proj.detach().clone()))
+    cross_entropy(policy, random_groups(0, 1, 1), train=False)
+    sent = dict(policy.weights())["model.layers.0.mlp.experts.down_proj"]
+    assert (sent.float() - seen[0].float()).mean().abs() < 1e-7
 
 
 def test_the_optimiser_is_adamw_and_skips_a_gradient_that_is_not_finite():

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, free_port, plain_model, read_jsonl, relative_error, run, tiny_rl_keys, torchrun
+from helpers import ROOT, free_port, in_bfloat16, plain_model, read_jsonl, relative_error, run, tiny_rl_keys, torchrun
 from one_update import SETTINGS, update_with
 
 import eval as eval_script
@@ -46,16 +46,21 @@ def weights(out):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(models, tmp_path_factory):
+def model(models, tmp_path_factory):
+    return in_bfloat16(models(), tmp_path_factory.mktemp("ranks") / "model")
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("ranks") / "results.pt"
-    run(*torchrun("--nproc-per-node=2"), "tests/one_update.py", models(), path, env=os.environ | {"PYTHONPATH": ROOT})
+    run(*torchrun("--nproc-per-node=2"), "tests/one_update.py", model, path, env=os.environ | {"PYTHONPATH": ROOT})
     return torch.load(path)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.long
-def test_two_ranks_update_as_one_does(on_two_ranks, models, name):
-    one, two = update_with(models(), SETTINGS[name]), on_two_ranks[name]
+def test_two_ranks_update_as_one_does(on_two_ranks, model, name):
+    one, two = update_with(model, SETTINGS[name]), on_two_ranks[name]
     rounding = 0.05 if "bfloat16" in name else 1e-4
     assert len(two["gradients"]) == 3
     for ours, theirs in zip(two["gradients"], one["gradients"], strict=True):
@@ -65,7 +70,7 @@ def test_two_ranks_update_as_one_does(on_two_ranks, models, name):
     assert two["metrics"] == pytest.approx(one["metrics"], rel=rounding, abs=rounding / 10)
     assert torch.equal(two["weights"]["lm_head.weight"], two["weights"]["model.embed_tokens.weight"])
     if "bfloat16" not in name:
-        start = plain_model(models()).state_dict()
+        start = plain_model(model).state_dict()
         moved = [{key: result["weights"][key] - start[key] for key in start} for result in (two, one)]
         assert relative_error(*moved) < 0.002
 

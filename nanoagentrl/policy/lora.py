@@ -56,7 +56,11 @@ def merged(model: Any, name: str, tensor: Tensor) -> tuple[str, Tensor]:
         path = path.removesuffix(".base_layer")
         wrapper = model.get_submodule(path)
         if attribute == getattr(wrapper, "parameter_name", "weight"):
-            tensor = spread_out(tensor) + _update(wrapper).view(tensor.shape)
+            update = _update(wrapper).view(tensor.shape)
+            # A pass keeps a linear layer's update apart, and loses none of it. That of experts is added to their
+            # weights and plainly rounded, and the engine must get what the pass computes with.
+            is_kept_apart = not hasattr(wrapper, "parameter_name")
+            tensor = (spread_out(tensor) if is_kept_apart and tensor.dtype == torch.bfloat16 else tensor) + update
     return name.replace(".base_layer", ""), tensor
 
 
