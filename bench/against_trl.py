@@ -214,7 +214,7 @@ def spread(values: list[float]) -> Row:
 def summary(record: Row) -> Row:
     """Times are of one step, and the work is the mean over steps. A key that a side does not log is left out."""
     steps = record["steps"]
-    times = sorted({key for step in steps for key in step if key.startswith("seconds")})
+    times = sorted({key for step in steps for key in step if key.split("/")[0] == "seconds"})
     return {
         "steps": len(steps),
         "changes": record["changes"],
