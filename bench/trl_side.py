@@ -28,6 +28,7 @@ from turns import end_turn
 
 from nanoagentrl.config import RlConfig, sources
 from nanoagentrl.data import load_problems, shuffled
+from nanoagentrl.environment import Environment
 from nanoagentrl.policy.models import ModelSpec, read_model
 from nanoagentrl.run import metrics
 from nanoagentrl.run.log import log_step
@@ -126,7 +127,7 @@ def grpo_config(config: RlConfig, spec: ModelSpec, changes: dict[str, Any]) -> G
         "gradient_accumulation_steps": rollouts // micro_batch,
         "temperature": rollout.temperature,
         "max_completion_length": rollout.max_response_tokens,
-        "max_tool_calling_iterations": rollout.max_turns - 1,
+        "max_tool_calling_iterations": (rollout.max_turns or Environment.max_turns) - 1,
         "vllm_max_model_length": rollout.max_prompt_tokens + rollout.max_response_tokens,
         "vllm_gpu_memory_utilization": config.vllm.memory_share,
         "learning_rate": config.optimizer.lr,
