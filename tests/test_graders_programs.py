@@ -11,6 +11,7 @@ from test_graders import problem, run
 from nanoagentrl.data import read_tests
 from nanoagentrl.errors import UserError
 from nanoagentrl.graders import Grader, GraderConfig, check_tests
+from nanoagentrl.graders.harness import PRELUDE
 from nanoagentrl.sandbox import Sandbox, SandboxConfig
 
 
@@ -40,6 +41,12 @@ def grader(sandbox):
 
 def passes(grader, tests, program, setup=""):
     return run(grader, read_tests(tests, setup=setup), program).correct
+
+
+def test_the_modules_that_every_test_imports_are_loaded_already():
+    code = f"import sys\nbefore = set(sys.modules)\nexec({PRELUDE!r})\nprint(set(sys.modules) - before)"
+    with Sandbox(SandboxConfig(workers=1)) as sandbox:
+        assert asyncio.run(sandbox.run(code)).stdout == "set()\n"
 
 
 @pytest.mark.parametrize(

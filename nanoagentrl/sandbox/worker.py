@@ -41,6 +41,7 @@ _WATCH_SECONDS = 0.05
 _MOST_THREADS = 1024
 _NICENESS = 5  # the trainer comes first, since the accelerators wait for it
 _TIME_IS_UP = signal.SIGXCPU
+_FOR_GRADING = ["heapq", "statistics"]  # the graders import these for each test of a program, which takes milliseconds
 
 
 def main(folder: str, settings: str) -> NoReturn:
@@ -66,7 +67,7 @@ def main(folder: str, settings: str) -> NoReturn:
 
 def _preload(modules: list[str], processes: int) -> list[Callable[..., object]]:
     """Returns the functions that seed the libraries' random generators, for each fork to call."""
-    for name in modules:
+    for name in [*_FOR_GRADING, *modules]:
         importlib.import_module(name)
     if sympy := sys.modules.get("sympy"):  # the first use of these imports dozens of modules
         x = sympy.Dummy()
