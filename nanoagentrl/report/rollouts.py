@@ -39,11 +39,12 @@ def stored_rollouts(settings: Settings, tokenizer: Any = None, steps: Sequence[i
 def tokenizer_of(run: Path) -> Any:
     if not (run / "trajectories").is_dir():  # only RL stores ids
         return None
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast  # AutoTokenizer would take seconds to import torch
 
     own = [folder for folder in (run / "model", run / "start_model") if folder.is_dir()]
+    model = own[0] if own else upgrade.read_record(run)["settings"]["model"]
     try:
-        return AutoTokenizer.from_pretrained(own[0] if own else upgrade.read_record(run)["settings"]["model"])
+        return PreTrainedTokenizerFast.from_pretrained(model)
     except (OSError, ValueError):
         return notice(f"The tokenizer of {run} cannot be read, so rollouts are shown as messages and not as tokens.")
 
