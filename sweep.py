@@ -23,7 +23,7 @@ from typing import Any, Literal
 
 from nanoagentrl.config import JOBS, JobConfig, PositiveInt, RolloutJobConfig, sources
 from nanoagentrl.errors import UserError
-from nanoagentrl.report import write_comparison
+from nanoagentrl.report import unmeasured, write_comparison
 from nanoagentrl.run.device import wants_card
 from nanoagentrl.run.finished import has_ended, is_finished, remove_checkpoints
 from nanoagentrl.run.folder import numbered
@@ -291,9 +291,8 @@ def _conclude(config: SweepConfig, runs: Plan, failures: dict[Path, str]) -> Non
         rows = write_comparison(path, finished, config.metrics, config.primary, not config.independent, failed)
         say(f"The curves are in {path}.")
         errors += _identical(runs, rows)
-        measures = list(dict.fromkeys(row["measure"] for row in rows))
-        if config.primary not in (None, *measures):
-            errors.append(f"primary is {config.primary!r}, which no run measured. Choose one of {measures}.")
+        if error := unmeasured(config.primary, rows):
+            errors.append(error)
     if errors:
         raise UserError(" ".join([*errors, "The finished runs are kept."]))
 

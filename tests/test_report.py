@@ -5,10 +5,12 @@ import json
 import re
 import shutil
 import struct
+import subprocess
+import sys
 from itertools import pairwise
 
 import pytest
-from helpers import read_jsonl, tiny_rl_keys, write_jsonl
+from helpers import ROOT, read_jsonl, tiny_rl_keys, write_jsonl
 from pytest import approx
 from reports import MARKUP, chart, chromium, facts, metrics_run, stored_run, texts, visiting
 
@@ -104,6 +106,28 @@ def test_validations_of_one_seed_are_compared_over_their_problems(tmp_path, caps
 
     report.main([run("a", 0.5), run("b", score, **other), f"out={tmp_path}/both.html"])
     assert said in capsys.readouterr().out.splitlines()[-2]
+
+
+def test_a_primary_measure_is_not_corrected_for_the_others(tmp_path, capsys):
+    gains = [0.10, 0.13, 0.19]  # t is 5.3 with two degrees of freedom, so p is 0.034: enough for one comparison only
+    runs = [metrics_run(tmp_path / f"old{seed}", seed, 0.5, code={"loss.py": "old"}) for seed in range(3)]
+    runs += [metrics_run(tmp_path / f"new{n}", n, 0.5 + gain, code={"loss.py": "new"}) for n, gain in enumerate(gains)]
+    arguments = [*map(str, runs), f"out={tmp_path}/both.html"]
+    report.main(arguments)
+    assert "No clear winner" in capsys.readouterr().out
+    report.main([*arguments, "primary=validation/test/avg@4"])
+    assert "new0 (3 seeds) wins on validation/test/avg@4" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"no run measured.*validation/test/avg@4"):
+        report.main([*arguments, "primary=avg@4"])
+    with pytest.raises(UserError, match="several with `primary`"):
+        report.main([str(runs[0]), "primary=validation/test/avg@4"])
+
+
+def test_the_script_shows_tokens_without_waiting_for_torch(stored_first):
+    run, page = stored_first / "finished/grpo", stored_first / "page.html"
+    code = "import sys, report; report.main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, run, f"out={page}"], cwd=ROOT, check=True)
+    assert None not in pages_in(page)[1][0]["turns"][0]["surprisals"]
 
 
 def test_only_runs_that_differ_in_nothing_but_their_seed_are_one_setting(tmp_path):

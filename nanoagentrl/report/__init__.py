@@ -11,13 +11,13 @@ from jinja2 import Environment, PackageLoader
 
 from nanoagentrl.report import comparison
 from nanoagentrl.report.charts import charts, image
-from nanoagentrl.report.comparison import Folders, by_setting
+from nanoagentrl.report.comparison import Folders, by_setting, unmeasured
 from nanoagentrl.report.rollouts import stored_rollouts
 from nanoagentrl.report.runs import Settings, headlines, read_run, score_lines, score_table, title_of, training_tallies
 from nanoagentrl.support.console import notice, say
 from nanoagentrl.support.files import Row, replace_text
 
-__all__ = ["by_setting", "headlines", "refresh_report", "score_lines", "write_comparison", "write_report"]
+__all__ = ["by_setting", "headlines", "refresh_report", "score_lines", "unmeasured", "write_comparison", "write_report"]
 
 
 def write_report(path: Path, run: Path, tokenizer: Any = None, steps: Sequence[int] = ()) -> None:

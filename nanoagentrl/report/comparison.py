@@ -119,6 +119,14 @@ def cells(row: Row) -> dict[str, str]:
     }
 
 
+def unmeasured(primary: str | None, rows: list[Row]) -> str | None:
+    """What to tell the user if the primary measure is in no row."""
+    measures = list(dict.fromkeys(row["measure"] for row in rows))
+    if primary in (None, *measures):
+        return None
+    return f"primary is {primary!r}, which no run measured. Choose one of {measures}."
+
+
 def verdict(results: Results, rows: list[Row], paired: bool, primary: str | None = None) -> str:
     """Goes by the primary measure, or else by the first that several settings have."""
     measure = next((name for name, count in Counter(row["measure"] for row in rows).items() if count > 1), "")

@@ -30,7 +30,8 @@ Settings = dict[str, list[Run]]  # by label, the runs of all its seeds and stage
 
 def read_run(folder: Path) -> Run:
     if not (record := read_record(folder)):
-        raise UserError(f"{folder} has no run.json. Give the `out` folder of train_sft.py, train_rl.py or eval.py.")
+        remedy = "Give the `out` folder of train_sft.py, train_rl.py or eval.py, or a sweep's OUT/*/seed_*/rl."
+        raise UserError(f"{folder} has no run.json. {remedy}")
     metrics = read_rows(folder / "metrics.jsonl", ["step"])
     return Run(folder, record["job"], record["settings"], record, metrics, read_summary(folder))
 
