@@ -96,7 +96,8 @@ def remedy_for_ties(accuracy: float) -> str:
     if accuracy > 0.9:
         return "Nearly all rollouts are right. Give harder problems."
     if accuracy < 0.1:
-        return "Hardly any rollout is right. Give easier problems, raise batch.samples, or begin with train_sft.py."
+        cold_start = "begin with train_sft.py, on prompts like those that check=data shows here"
+        return f"Hardly any rollout is right. Give easier problems, raise batch.samples, or {cold_start}."
     return "Each problem is solved always or never. Raise batch.problems, batch.samples or rollout.temperature."
 
 
