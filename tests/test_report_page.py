@@ -315,6 +315,14 @@ def test_an_outcome_of_training_leads_to_a_step_that_has_it_and_keeps_its_colour
         assert shown(page)[0] == "step 2" and texts(page, "#list td[data-outcome]") == ["cut short"]
 
 
+def test_what_differs_shows_the_value_in_effect_and_never_null(browser, tmp_path):
+    usual = metrics_run(tmp_path / "a", 0, 0.5, {"rollout.max_response_tokens": 500})
+    unshaped = metrics_run(tmp_path / "b", 0, 0.5, {"rollout.max_response_tokens": 500, "reward.overlong_buffer": 0})
+    write_comparison(tmp_path / "both.html", {"a": {0: [usual]}, "b": {0: [unshaped]}})
+    with visiting(browser, (tmp_path / "both.html").as_uri()) as page:
+        assert texts(page, "#differences td") == ["reward.overlong_buffer (rl)", "100", "0"]
+
+
 def test_a_link_into_a_comparison_holds_when_seeds_and_settings_are_added(browser, tmp_path):
     for name, seed, clip in [("a0", 0, 0.2), ("a1", 1, 0.2), ("b0", 0, 0.3), ("b1", 1, 0.3), ("c0", 0, 0.4)]:
         stored_run(tmp_path / name, 2, {"seed": seed, "loss.clip_high": clip})
