@@ -6,14 +6,14 @@ Each TOOL is as in tools.names, for conversations that list none. Numbers, signs
 are tokens of their own. All text between them is one token, which keeps the sequences short and the training quick.
 
 With it, a task of your own trains in a minute or two. So small a model needs high learning rates. It also knows only
-the wording of its conversations, so problems.kind=custom keeps RL from adding an instruction to your questions:
+the wording of its conversations, so their questions must end in the instruction that RL adds, which check=data shows.
+With the tool, the conversations and the reward of docs/extending.md:
 
 python examples/tiny_model.py conversations.jsonl runs/untrained my_tools.py:count
 python train_sft.py model=runs/untrained data=conversations.jsonl 'tools.names=[my_tools.py:count]' \\
     optimizer.lr=3e-3 steps=300 out=runs/sft
 python train_rl.py model=runs/sft/model data=problems.jsonl 'tools.names=[my_tools.py:count]' \\
-    problems.kind=custom grader.function=my_rewards.py:brief rollout.max_response_tokens=64 \\
-    optimizer.lr=2e-4 steps=10 out=runs/rl
+    grader.function=my_rewards.py:brief rollout.max_response_tokens=64 optimizer.lr=2e-4 steps=10 out=runs/rl
 """
 
 import argparse
