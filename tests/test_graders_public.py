@@ -1,6 +1,6 @@
 """The loaders and graders against public data sets and their published labels, in $NANOAGENTRL_PUBLIC_DATA.
 
-With -s, the tests print the figures of docs/measurements.md.
+The tests check the figures of docs/measurements.md.
 """
 
 import ast
