@@ -5,12 +5,11 @@ import json
 import re
 import shutil
 import struct
-import subprocess
 import sys
 from itertools import pairwise
 
 import pytest
-from helpers import ROOT, read_jsonl, tiny_rl_keys, write_jsonl
+from helpers import read_jsonl, run, tiny_rl_keys, write_jsonl
 from pytest import approx
 from reports import MARKUP, chart, chromium, facts, metrics_run, stored_run, texts, visiting
 
@@ -84,8 +83,8 @@ def test_the_first_releases_files_give_the_same_turns_as_tokens_and_as_messages(
 
 def test_a_run_that_diverged_can_still_be_compared(tmp_path, capsys):
     runs = [metrics_run(tmp_path / name, 0, 0.5, job="sft") for name in "abc"]
-    for run, loss in zip(runs, [None, 2.0, 1.0], strict=True):
-        write_jsonl(run / "metrics.jsonl", [{"step": 1, "validation_loss": loss}])
+    for folder, loss in zip(runs, [None, 2.0, 1.0], strict=True):
+        write_jsonl(folder / "metrics.jsonl", [{"step": 1, "validation_loss": loss}])
     report.main([*map(str, runs), f"out={tmp_path}/all.html"])
     assert f"{runs[2]} leads on validation_loss" in capsys.readouterr().out
 
@@ -124,9 +123,9 @@ def test_a_primary_measure_is_not_corrected_for_the_others(tmp_path, capsys):
 
 
 def test_the_script_shows_tokens_without_waiting_for_torch(stored_first):
-    run, page = stored_first / "finished/grpo", stored_first / "page.html"
+    folder, page = stored_first / "finished/grpo", stored_first / "page.html"
     code = "import sys, report; report.main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code, run, f"out={page}"], cwd=ROOT, check=True)
+    run(sys.executable, "-c", code, folder, f"out={page}")
     assert None not in pages_in(page)[1][0]["turns"][0]["surprisals"]
 
 

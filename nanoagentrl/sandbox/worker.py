@@ -41,7 +41,7 @@ _WATCH_SECONDS = 0.05
 _MOST_THREADS = 1024
 _NICENESS = 5  # the trainer comes first, since the accelerators wait for it
 _TIME_IS_UP = signal.SIGXCPU
-_FOR_GRADING = ["heapq", "statistics"]  # the graders import these for each test of a program, which takes milliseconds
+_FOR_GRADING = ["heapq", "statistics"]  # every test of a graded program needs these, so they are imported once, here
 
 
 def main(folder: str, settings: str) -> NoReturn:
